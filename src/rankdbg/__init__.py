@@ -1,0 +1,6 @@
+"""Debug every rank of a distributed Python job in one session.
+
+The public interface is the `rankdbg` command. Every module of this package is private.
+"""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Small tools for living inside somebody else's process."""

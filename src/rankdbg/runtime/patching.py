@@ -1,0 +1,48 @@
+"""Wraps functions of the libraries that the job uses."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+Function = Callable[..., Any]
+
+
+def wrap(owner: object, name: str, wrapper: Function) -> None:
+    """Make `owner.name(...)` call `wrapper(original, ...)`. Does nothing if `owner` has no such name."""
+    if name not in vars(owner):
+        return
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+class Call:
+    """A call's arguments by name, however they were passed."""
+
+    def __init__(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._function = function
+        self._args = list(args)
+        self._kwargs = kwargs
+        while hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        code = function.__code__
+        self._given_in_order = code.co_varnames[: min(code.co_argcount, len(args))]
+
+    def get(self, name: str) -> Any:
+        if name in self._given_in_order:
+            return self._args[self._given_in_order.index(name)]
+        return self._kwargs.get(name)
+
+    def set(self, name: str, value: object) -> None:
+        if name in self._given_in_order:
+            self._args[self._given_in_order.index(name)] = value
+        else:
+            self._kwargs[name] = value
+
+    def run(self) -> Any:
+        return self._function(*self._args, **self._kwargs)

@@ -1,0 +1,1 @@
+"""What agents, relays and the hub say to each other."""

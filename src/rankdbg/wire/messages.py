@@ -1,0 +1,100 @@
+"""The records that travel between an agent and the hub. docs/architecture.md lists the messages."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+# The job's environment holds these two: the relay's socket, and the file that starts an agent.
+RELAY_VARIABLE = "RANKDBG_RELAY"
+AGENT_VARIABLE = "RANKDBG_AGENT"
+
+MAIN_THREAD = 0
+
+StepKind = Literal["over", "into", "out", "until", "catch-up"]
+StopReason = Literal["breakpoint", "function breakpoint", "step", "pause", "entry", "exception"]
+
+
+class Place(TypedDict):
+    file: str
+    line: int
+    function: str
+
+
+class Frame(Place):
+    library: bool
+
+
+class Claim(TypedDict):
+    """The rank that a process believes it has."""
+
+    rank: int
+    size: int
+
+
+class Hello(TypedDict):
+    pid: int
+    command: str
+    claim: Claim | None
+    launcher: bool
+    name: str  # what to call the process if it turns out to be a rank's worker
+    launch: str  # the same for ranks that were started together
+
+
+class BreakpointSpec(TypedDict, total=False):
+    id: int
+    file: str
+    line: int
+    end_line: int  # where the statement ends, so that coming back to its first line is no second hit
+    scope: int  # first line of the function that holds it; 0 at the top of a module
+    function: str
+    condition: str
+    hit_condition: str
+    log_message: str
+    temporary: bool
+
+
+class Settings(TypedDict):
+    """All that the hub wants of every agent. Each new one replaces the last."""
+
+    attended: bool  # somebody is there to see a stop
+    held: bool  # new processes wait before their first line
+    paused: bool  # the job's deadlines stand still
+    epoch: int  # counts the times that the job was let run
+    ranks: str  # which ranks may stop
+    breakpoints: list[BreakpointSpec]
+    exceptions: list[str]
+    just_my_code: bool
+    stop_on_entry: bool
+    keep_timeouts: bool
+
+
+class Wait(TypedDict):
+    """The call that a rank is blocked in.
+
+    It can end once each of `peers` has a count of `seq` under `key` in its progress.
+    Where nothing is counted (mpi4py, a store), `key` is empty.
+    """
+
+    op: str
+    group: str
+    peers: str
+    key: str
+    seq: int
+    place: Place | None
+
+
+class StepOrder(TypedDict, total=False):
+    kind: StepKind
+    level: int  # which frame the step is about
+    line: int  # for `until`
+    key: str  # for `catch-up`: the count to reach, as in Wait
+    seq: int
+
+
+class Value(TypedDict, total=False):
+    name: str
+    text: str
+    type: str
+    handle: int  # for asking after its children
+    indexed: int  # how many numbered children it has
+    expression: str
