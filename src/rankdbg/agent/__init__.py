@@ -1,0 +1,1 @@
+"""Lives in each Python process of the job."""

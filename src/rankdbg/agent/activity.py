@@ -1,0 +1,89 @@
+"""Notices that the rank is waiting for others, and keeps the user's deadlines."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from types import FrameType
+
+from rankdbg.agent import mpi, threads
+from rankdbg.pytorch.oplog import Op, oplog
+from rankdbg.runtime.clock import clock
+from rankdbg.runtime.frames import innermost_user_frame, user_place, walk
+from rankdbg.runtime.notes import to_stderr
+from rankdbg.wire.framing import Message
+from rankdbg.wire.messages import Wait
+
+_STILL_SECONDS = 0.03
+# Where no counts say whom the rank waits for, only time tells waiting from working.
+_STILL_SECONDS_WITHOUT_COUNTS = 0.4
+
+
+class Activity:
+    """A rank is waiting when it has unfinished work and its stack stays the same.
+
+    It need not stand in the collective: under NCCL the call returns at once, and the rank blocks later.
+    """
+
+    def __init__(self) -> None:
+        self._position: object = None
+        self._still_since = 0.0
+        self._calls = 0
+        self._reported: tuple[Wait | None, int] | None = (None, 0)
+
+    def start_over(self) -> None:
+        self._position = self._reported = None
+
+    def sample(self, unfinished: list[Op]) -> Message | None:
+        """Look once. Returns a report if the hub's picture is out of date."""
+        wait = self._current_wait(unfinished)
+        # A rank that makes call after call stays silent, unless somebody is looking.
+        quiet = self._calls == oplog.calls or clock.is_paused
+        self._calls = oplog.calls
+        if self._reported is not None:
+            reported_wait, reported_calls = self._reported
+            if wait == reported_wait and (reported_calls == self._calls or not quiet):
+                return None
+        self._reported = (wait, self._calls)
+        return {"type": "activity", "wait": wait, "progress": oplog.progress.copy()}
+
+    def _current_wait(self, unfinished: list[Op]) -> Wait | None:
+        top = sys._current_frames().get(threads.main_ident())
+        if top is None:
+            return None
+        wait = unfinished[0].wait if unfinished else _mpi_wait(top)
+        outer = walk(innermost_user_frame(top))
+        position = wait and (wait, oplog.calls, [(id(frame), frame.f_lineno) for frame in outer])
+        now = time.monotonic()
+        if position != self._position:
+            self._position, self._still_since = position, now
+        needed = _STILL_SECONDS if wait and wait["key"] else _STILL_SECONDS_WITHOUT_COUNTS
+        return wait if now - self._still_since >= needed else None
+
+
+def _mpi_wait(top: FrameType) -> Wait | None:
+    name = mpi.call_in(top)
+    if name is None:
+        return None
+    return {"op": name, "group": "", "peers": "", "key": "", "seq": 0, "place": user_place(top)}
+
+
+def fail_if_overdue(unfinished: list[Op], rank: int | None) -> None:
+    """End the process when the user's timeout has passed, as NCCL's watchdog would."""
+    op = oplog.overdue(unfinished)
+    if op is None:
+        return
+    wait, place = op.wait, op.wait["place"]
+    to_stderr(
+        f"{'this process' if rank is None else f'rank {rank}'} timed out after {op.timeout:g} s "
+        f"in {wait['op']}"
+        + (f" on {wait['group']}" if wait["group"] else "")
+        + (f" ({place['file']}:{place['line']})" if place else "")
+        + ". That is the job's own timeout; time spent paused was not counted. "
+        "To catch timeouts in your code, run with --keep-timeouts."
+    )
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(1)

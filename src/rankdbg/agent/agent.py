@@ -1,0 +1,202 @@
+"""The agent's own thread: it listens to the hub, and looks at the process a few times a second."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Callable
+
+from rankdbg.agent import threads
+from rankdbg.agent.activity import fail_if_overdue
+from rankdbg.agent.standing import Standing
+from rankdbg.pytorch import dynamo
+from rankdbg.pytorch.oplog import oplog
+from rankdbg.pytorch.patience import Policy
+from rankdbg.runtime.clock import clock
+from rankdbg.runtime.imports import when_imported
+from rankdbg.runtime.notes import notes, to_stderr
+from rankdbg.wire.framing import Message
+from rankdbg.wire.messages import MAIN_THREAD, Hello, Settings
+
+if TYPE_CHECKING:
+    from rankdbg.agent.debugger import Debugger
+    from rankdbg.agent.requests import Requests
+
+_HUB_ANSWER_SECONDS = 10
+_TICK_SECONDS = 0.25
+_TICK_SECONDS_WHILE_PAUSED = 0.04
+
+
+class Agent:
+    def __init__(self, relay_path: str) -> None:
+        self.standing = Standing()
+        self._relay_path = relay_path
+        self._debugger: Debugger | None = None
+        self._requests: Requests | None = None
+        self._assigned = threading.Event()
+        self._can_lift_timeouts = True
+        self._exiting = False
+        # Held while this thread imports or calls torch: neither survives a fork or an exit halfway.
+        self.busy = threading.RLock()
+        notes.deliver = self._say
+
+    def join(self, hello: Hello, is_first_line: Callable[[FrameType], bool] | None = None) -> None:
+        """Introduce this process, and wait for its orders. Runs on the job's main thread."""
+        standing = self.standing
+        standing.channel.connect(self._relay_path)
+        standing.send({"type": "hello", **hello})
+        if hello["launcher"]:
+            return  # a launcher sends keep-alives, and is left entirely alone
+        deadline = time.monotonic() + _HUB_ANSWER_SECONDS
+        while standing.channel.is_open and self._must_wait(deadline):
+            self._receive(_TICK_SECONDS)
+        wants_entry = standing.settings is not None and standing.settings["stop_on_entry"]
+        if wants_entry and is_first_line and standing.is_chosen and not standing.is_worker:
+            self.debugger().stop_at_entry(is_first_line)
+        threads.start_hidden(self._run)
+
+    def _must_wait(self, deadline: float) -> bool:
+        settings = self.standing.settings
+        return time.monotonic() < deadline if settings is None else settings["held"]
+
+    def declare_rank(self, rank: int, size: int) -> None:
+        standing = self.standing
+        self._assigned.clear()
+        standing.send({"type": "declare", "claim": {"rank": rank, "size": size}})
+        # A breakpoint on the very next line must already see the new rank.
+        if standing.channel.is_open and (standing.is_worker or standing.rank != rank):
+            self._assigned.wait(_HUB_ANSWER_SECONDS)
+
+    def become_launcher(self) -> None:
+        self._assigned.clear()
+        self.standing.send({"type": "launcher"})
+        if self.standing.channel.is_open:
+            self._assigned.wait(_HUB_ANSWER_SECONDS)
+
+    def cannot_lift_timeouts(self) -> None:
+        self._can_lift_timeouts = Policy.lifts_timeouts = False
+
+    def forget_parent(self) -> None:
+        """In a forked child: drop all that belongs to the parent."""
+        self.standing.channel.close()
+        self.standing.reset()
+        self.busy = threading.RLock()
+        self._assigned = threading.Event()
+        self._requests = None
+        threads.exempt.clear()
+        oplog.forget_parent()
+        clock.set_paused(False)
+        if self._debugger is not None:
+            self._debugger.forget_parent()
+
+    def prepare_for_exit(self) -> None:
+        """A thread that is inside torch when the interpreter ends aborts the process."""
+        with self.busy:
+            self._exiting = True
+            self.standing.channel.leave_open_until_exit()
+            self._on_hub_lost()
+
+    def debugger(self) -> Debugger:
+        """The engine is loaded when it is first needed."""
+        with self.busy:
+            if self._debugger is None:
+                from rankdbg.agent.debugger import Debugger
+
+                self._debugger = Debugger(self.standing)
+                codes: list[CodeType] = self._debugger.tracer.backend.entry_points()
+                when_imported("torch", "Hiding from torch.compile", lambda _: dynamo.never_compile(*codes))
+            return self._debugger
+
+    def _run(self) -> None:
+        next_tick = 0.0
+        while not self._exiting:
+            sys.settrace(None)  # the engine sets it for all threads at once
+            interval = _TICK_SECONDS_WHILE_PAUSED if clock.is_paused else _TICK_SECONDS
+            self._receive(interval)
+            if time.monotonic() >= next_tick or clock.is_paused:
+                next_tick = time.monotonic() + interval
+                with self.busy, notes.shielded("Watching this process"):
+                    self._tick()
+
+    def _receive(self, seconds: float) -> None:
+        for message in self.standing.channel.receive(seconds):
+            with self.busy, notes.shielded(f"Handling the hub's `{message.get('type')}`"):
+                if not self._exiting:
+                    self._handle(message)
+        if not self.standing.channel.is_open and self.standing.settings is not None:
+            with self.busy, notes.shielded("Letting the job go"):
+                self._on_hub_lost()
+
+    def _tick(self) -> None:
+        if self._exiting:
+            return
+        standing, debugger = self.standing, self._debugger
+        unfinished = oplog.unfinished()
+        fail_if_overdue(unfinished, standing.rank)
+        if debugger is not None:
+            debugger.tick()
+        is_stopped = debugger is not None and MAIN_THREAD in debugger.suspended
+        if standing.settings is not None and not standing.is_worker and not is_stopped:
+            report = standing.activity.sample(unfinished)
+            if report is not None:
+                standing.send({**report, "epoch": standing.settings["epoch"]})
+
+    def _handle(self, message: Message) -> None:
+        kind = message["type"]
+        if kind == "assign":
+            self.standing.rank, self.standing.is_worker = message["rank"], message["worker"]
+            self._follow_settings()
+            self._assigned.set()
+        elif kind == "settings":
+            self._on_settings(message["settings"])
+        elif kind == "resume":
+            self.debugger().resume(message["thread"], message["step"])
+        elif kind == "halt":
+            self.debugger().halt(message["thread"])
+        elif kind == "cancel":
+            if self._debugger is not None:
+                self._debugger.cancel_steps()
+        elif kind == "request" and message["method"] == "ping":
+            self.standing.send({"type": "reply", "id": message["id"], "result": None})
+        elif kind == "request":
+            self._request_server().serve(message)
+
+    def _on_settings(self, settings: Settings) -> None:
+        before, self.standing.settings = self.standing.settings, settings
+        clock.set_paused(settings["paused"])
+        if before is not None and before["epoch"] != settings["epoch"]:
+            self.standing.activity.start_over()
+            if self._requests is not None:
+                self._requests.forget_values()
+        self._follow_settings()
+
+    def _follow_settings(self) -> None:
+        standing = self.standing
+        if standing.settings is not None:
+            wanted = standing.rank is not None and not standing.settings["keep_timeouts"]
+            Policy.lifts_timeouts = wanted and self._can_lift_timeouts
+        if self._debugger is not None or standing.breakpoints() or standing.stops_on("raised"):
+            self.debugger().follow_settings()
+        if self._requests is not None and not standing.is_attended:
+            self._requests.abandon()
+
+    def _on_hub_lost(self) -> None:
+        self.standing.settings = None
+        clock.set_paused(False)
+        self._follow_settings()
+        self._assigned.set()
+
+    def _request_server(self) -> Requests:
+        if self._requests is None:
+            from rankdbg.agent.requests import Requests
+
+            self._requests = Requests(self.standing, self.debugger())
+        return self._requests
+
+    def _say(self, text: str) -> None:
+        if self.standing.channel.is_open:
+            self.standing.send({"type": "note", "text": text})
+        else:
+            to_stderr(text)

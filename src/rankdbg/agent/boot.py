@@ -1,0 +1,46 @@
+"""The agent's first moments, before the job's first line."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from types import FrameType
+from typing import Any
+
+from rankdbg.agent import children, identity, old_debuggers
+from rankdbg.agent.agent import Agent
+from rankdbg.pytorch import hooks as torch_hooks
+from rankdbg.runtime.imports import when_imported
+from rankdbg.runtime.patching import Function, wrap
+from rankdbg.wire.messages import RELAY_VARIABLE
+
+
+def start() -> None:
+    if os.path.basename(identity.program()) == "rankdbg":
+        return  # our own command, typed in a shell that the job opened
+    agent = Agent(os.environ[RELAY_VARIABLE])
+    atexit.register(agent.prepare_for_exit)
+    if identity.is_launcher():
+        os.register_at_fork(after_in_child=agent.standing.channel.close)
+        agent.join(identity.hello(launcher=True))
+        return
+
+    def launch_agent(original: Function, *args: Any, **kwargs: Any) -> Any:
+        agent.become_launcher()
+        return original(*args, **kwargs)
+
+    children.install(agent)
+    old_debuggers.install()
+    torch_hooks.install(agent.declare_rank, agent.cannot_lift_timeouts)
+    # A framework's own command may run torchrun's code in its own process.
+    when_imported(
+        "torch.distributed.launcher.api",
+        "Recognising a launcher",
+        lambda api: wrap(api, "launch_agent", launch_agent),
+    )
+    if not identity.is_started_by_multiprocessing():
+        agent.join(identity.hello(), _is_in_main_module)
+
+
+def _is_in_main_module(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "__main__"

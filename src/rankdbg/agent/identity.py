@@ -1,0 +1,87 @@
+"""What a process can tell about itself before its first line. The hub makes a role of it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Mapping
+
+from rankdbg.wire.messages import Claim, Hello
+
+# The innermost launcher comes first: under `srun torchrun`, RANK is right and SLURM_PROCID is not.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("PMIX_RANK", "SLURM_NTASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("LOCAL_RANK", "WORLD_SIZE"),
+)
+_LAUNCHERS = frozenset(
+    {
+        "torchrun",
+        "torch.distributed.run",
+        "torch.distributed.launch",
+        "deepspeed",
+        "deepspeed.pt",
+        "ds",
+        "deepspeed.launcher.runner",
+        "deepspeed.launcher.launch",
+        "accelerate",
+        "accelerate-launch",
+        "accelerate.commands.launch",
+        "accelerate.commands.accelerate_cli",
+        "horovodrun",
+        "ft_launcher",
+        "mpirun",
+        "mpiexec",
+    }
+)
+_LAUNCHER_FILES = ("torch/distributed/run.py", "torch/distributed/launch.py", "deepspeed/launcher/launch.py")
+
+
+def command_line() -> list[str]:
+    if hasattr(sys, "orig_argv"):
+        return list(sys.orig_argv)
+    with open("/proc/self/cmdline", "rb") as file:
+        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+
+
+def program() -> str:
+    """The script's path, the module's name, or the text given to -c."""
+    first = sys.argv[0] if sys.argv else ""
+    if first not in ("-m", "-c"):
+        return first
+    word = command_line()[-len(sys.argv)]
+    return word.partition(first[1])[2] if word.startswith("-") else word
+
+
+def is_launcher() -> bool:
+    name = program()
+    return os.path.basename(name) in _LAUNCHERS or name.endswith(_LAUNCHER_FILES)
+
+
+def is_started_by_multiprocessing() -> bool:
+    """True for spawned children, the fork server and the resource tracker."""
+    return sys.argv[:1] == ["-c"] and "from multiprocessing." in program()
+
+
+def claim_in(environment: Mapping[str, str]) -> Claim | None:
+    for rank_variable, size_variable in _RANK_VARIABLES:
+        rank, size = environment.get(rank_variable, ""), environment.get(size_variable, "")
+        if rank.isdecimal():
+            return {"rank": int(rank), "size": int(size) if size.isdecimal() else 0}
+    return None
+
+
+def hello(name: str = "", claim: Claim | None = None, launcher: bool = False) -> Hello:
+    return {
+        "pid": os.getpid(),
+        "command": program()[:200],
+        "claim": claim or claim_in(os.environ),
+        "launcher": launcher,
+        "name": name or f"process {os.getpid()}",
+        "launch": f"{os.getppid()}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}",
+    }

@@ -1,0 +1,174 @@
+"""The tree of variables that an editor unfolds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import UserDict, deque
+from itertools import count, islice
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
+
+from rankdbg.agent import evaluation, rendering
+from rankdbg.wire.messages import Value
+
+MAX_CHILDREN = 1000  # in one answer, for editors that do not page
+_ATOMS = (int, float, complex, bool, str, bytes, type(None), range)
+_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, MethodType)
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_LITERAL_KEYS = (str, int, float, bool, type(None))
+
+
+class Child(NamedTuple):
+    name: str
+    value: Any
+    expression: str = ""  # how to reach it from the frame
+    assign: Callable[[Any], None] | None = None
+
+
+class Scope(NamedTuple):
+    frame: FrameType
+    is_global: bool
+    may_assign: bool
+    returned: Sequence[object] = ()
+
+
+class StaleHandleError(Exception):
+    pass
+
+
+class Variables:
+    """Hands out numbers for values, which hold until the job runs again."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[int, Child] = {}
+        self._handles = count(1)
+
+    def forget(self) -> None:
+        self._nodes.clear()
+
+    def handle_for(self, node: Child) -> int:
+        handle = next(self._handles)
+        self._nodes[handle] = node
+        return handle
+
+    def describe(self, node: Child, limit: int = rendering.SHORT, *, pretty: bool = False) -> Value:
+        value = node.value
+        described: Value = {
+            "name": node.name,
+            "text": rendering.render(value, limit, pretty=pretty),
+            "type": type(value).__name__,
+            "expression": node.expression,
+        }
+        if _has_children(value):
+            described["handle"] = self.handle_for(node)
+            if (length := _indexed_length(value)) > 100:
+                described["indexed"] = length
+        return described
+
+    def children(self, handle: int, only: str | None, start: int, limit: int) -> list[Value]:
+        """`only` is DAP's filter: `named`, `indexed` or None."""
+        node = self._node(handle)
+        found = [] if only == "indexed" else list(_named(node))
+        more = 0
+        if only != "named":
+            stop = start + min(limit or MAX_CHILDREN, MAX_CHILDREN)
+            found += _indexed(node, start, stop)
+            more = 0 if limit else _indexed_length(node.value) - stop
+        values = [self.describe(child) for child in found]
+        if more > 0:
+            values.append({"name": "...", "text": f"{more} more"})
+        return values
+
+    def assign(self, handle: int, name: str, value: object) -> Value:
+        node = self._node(handle)
+        start = int(name) if name.isdecimal() and _is_a(node.value, _SEQUENCES) else 0
+        for child in (*_named(node), *_indexed(node, start, start + MAX_CHILDREN)):
+            if child.name == name and child.assign is not None:
+                child.assign(value)
+                return self.describe(child._replace(value=value))
+        raise TypeError(f"{name} cannot be assigned to")
+
+    def _node(self, handle: int) -> Child:
+        if handle not in self._nodes:
+            raise StaleHandleError("the job has run since this value was read")
+        return self._nodes[handle]
+
+
+def _is_a(value: object, kinds: Any) -> bool:
+    # Not isinstance: that reads `__class__`, which makes lazy modules and proxies load.
+    return issubclass(type(value), kinds)
+
+
+def _has_children(value: object) -> bool:
+    if type(value) in _ATOMS:
+        return False
+    return _indexed_length(value) > 0 or next(_attribute_names(value), None) is not None
+
+
+def _indexed_length(value: Any) -> int:
+    return len(value) if _is_a(value, (*_SEQUENCES, dict, UserDict)) and type(value) is not Scope else 0
+
+
+def _indexed(node: Child, start: int, stop: int) -> Iterator[Child]:
+    value = node.value
+    if not _indexed_length(value):
+        return
+    is_mapping = _is_a(value, (dict, UserDict))
+    for key, item in list(islice(value.items() if is_mapping else enumerate(value), start, stop)):
+        reachable = node.expression and type(key) in _LITERAL_KEYS and not _is_a(value, (set, frozenset))
+        can_set = hasattr(type(value), "__setitem__")
+        yield Child(
+            rendering.render(key, 80),
+            item,
+            f"{node.expression}[{key!r}]" if reachable else "",
+            (lambda new, key=key: value.__setitem__(key, new)) if can_set else None,  # type: ignore[misc]
+        )
+
+
+def _named(node: Child) -> Iterator[Child]:
+    value = node.value
+    if type(value) is Scope:
+        yield from _in_scope(value)
+        return
+    # Properties are left out: they are the job's code, and may do anything.
+    for name in islice(_attribute_names(value), MAX_CHILDREN):
+        with contextlib.suppress(Exception):
+            yield Child(
+                name,
+                object.__getattribute__(value, name) if not _is_a(value, type) else vars(value)[name],
+                f"{node.expression}.{name}" if node.expression else "",
+                lambda new, name=name: setattr(value, name, new),  # type: ignore[misc]
+            )
+
+
+def _attribute_names(value: object) -> Iterator[str]:
+    names: list[Any] = []
+    with contextlib.suppress(Exception):
+        names += object.__getattribute__(value, "__dict__")
+    for kind in type(value).__mro__:
+        slots = vars(kind).get("__slots__", ())
+        names += [slots] if isinstance(slots, str) else slots
+    if _is_a(value, BaseException):
+        names.append("args")
+    shown = [name for name in dict.fromkeys(names) if isinstance(name, str) and not name.startswith("__")]
+    return iter(sorted(shown, key=lambda name: name.startswith("_")))
+
+
+def _in_scope(scope: Scope) -> Iterator[Child]:
+    frame = scope.frame
+    for value in scope.returned:
+        yield Child("(returned)", value)
+    is_module = scope.is_global or frame.f_locals is frame.f_globals
+    items = list((frame.f_globals if scope.is_global else frame.f_locals).items())
+    if is_module:
+        items.sort(key=lambda item: _is_a(item[1], _CODE))  # data first, imports and functions after
+    for name, value in items:
+        if name.isidentifier() and not name.startswith("__"):
+
+            def assign(new: object, name: str = name) -> None:
+                if scope.is_global:
+                    frame.f_globals[name] = new
+                else:
+                    evaluation.assign(frame, name, new, may_assign=scope.may_assign)
+
+            yield Child(name, value, name, assign)

@@ -1,0 +1,49 @@
+"""Sets up this package's hooks as the job imports the parts of torch that they belong in."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from types import ModuleType
+from typing import Callable
+
+from rankdbg.runtime.imports import when_imported
+from rankdbg.runtime.notes import notes
+
+
+def install(declare_rank: Callable[[int, int], None], cannot_lift: Callable[[], None]) -> None:
+    # The modules below are loaded late, to cost nothing in a process without torch.
+
+    def on_c10d(c10d: ModuleType) -> None:
+        from rankdbg.pytorch import stores, timeouts
+
+        timeouts.install(c10d, declare_rank, watch_collectives)
+        stores.install()
+
+    @lru_cache(maxsize=None)
+    def watch_collectives() -> None:
+        # Not on import: torch is only half built when it imports c10d.
+        from rankdbg.pytorch import kernel
+
+        try:
+            kernel.install()
+        except Exception as error:
+            # Unseen collectives could have no deadline, so their timeouts must stay.
+            cannot_lift()
+            notes.say_once(
+                f"This torch does not let us watch its collectives ({type(error).__name__}: {error}). "
+                "Ranks will not show as waiting, and a long pause can time the job out."
+            )
+
+    def on_graphs(graphs: ModuleType) -> None:
+        from rankdbg.pytorch import kernel
+
+        kernel.guard_graph_capture(graphs)
+
+    def on_data_loader(dataloader: ModuleType) -> None:
+        from rankdbg.pytorch import timeouts
+
+        timeouts.install_for_data_loader(dataloader)
+
+    when_imported("torch.distributed.distributed_c10d", "Watching torch.distributed", on_c10d)
+    when_imported("torch.cuda.graphs", "Watching CUDA graphs", on_graphs)
+    when_imported("torch.utils.data.dataloader", "Lifting DataLoader timeouts", on_data_loader)
