@@ -1,0 +1,91 @@
+"""Puts one question to many threads at once. A silent one never holds up the answer."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from itertools import count
+from typing import Any, TypedDict
+
+from rankdbg.core.model import Send, Thread
+from rankdbg.wire.framing import Message
+
+
+class Answer(TypedDict, total=False):
+    thread: str
+    rank: int
+    within: str
+    result: Any
+    error: str
+    output: str  # what the code printed
+
+
+SILENT = "no answer: the process is suspended, or in native code that holds the GIL"
+
+
+class Questions:
+    def __init__(self, send: Callable[[Send], None]) -> None:
+        self._send = send
+        self._numbers = count(1)
+        self._open: dict[str, dict[int, asyncio.Future[Message]]] = {}
+
+    async def ask(
+        self, threads: list[Thread], method: str, params: Message, seconds: float | None
+    ) -> list[Answer]:
+        numbers = {number: next(self._numbers) for number in {thread.number for thread in threads}}
+        living = [thread for thread in threads if thread.process.alive]
+        futures = {thread: self._expect(thread.process.id, numbers[thread.number]) for thread in living}
+        labels = [_label(thread) for thread in threads]
+        for thread_number, number in numbers.items():
+            ids = [thread.process.id for thread in living if thread.number == thread_number]
+            request = {"type": "request", "id": number, "method": method, "params": params}
+            self._send(Send(ids, {**request, "thread": thread_number}))
+        try:
+            if futures:
+                await asyncio.wait(futures.values(), timeout=seconds)
+        finally:
+            for thread in living:
+                self._open.get(thread.process.id, {}).pop(numbers[thread.number], None)
+        return [_answer(label, futures.get(thread)) for thread, label in zip(threads, labels, strict=True)]
+
+    def on_reply(self, process_id: str, reply: Message) -> None:
+        future = self._open.get(process_id, {}).pop(reply["id"], None)
+        if future is not None:
+            future.set_result(reply)
+
+    def give_up_on(self, process_id: str, reason: str) -> None:
+        for future in self._open.pop(process_id, {}).values():
+            future.set_result({"error": reason})
+
+    async def give_up_after(self, seconds: float, reason: str) -> None:
+        """Wait a little for the questions that are open now, and no longer."""
+        waited_for = {future: each for each, futures in self._open.items() for future in futures.values()}
+        if waited_for:
+            _, unanswered = await asyncio.wait(waited_for, timeout=seconds)
+            for future in unanswered:
+                self.give_up_on(waited_for[future], reason)
+
+    def busy_processes(self) -> list[str]:
+        return [process_id for process_id, futures in self._open.items() if futures]
+
+    def _expect(self, process_id: str, number: int) -> asyncio.Future[Message]:
+        future = asyncio.get_running_loop().create_future()
+        self._open.setdefault(process_id, {})[number] = future
+        return future
+
+
+def _label(thread: Thread) -> Answer:
+    return {"thread": thread.id, "rank": thread.process.rank or 0, "within": thread.within}
+
+
+def _answer(answer: Answer, future: asyncio.Future[Message] | None) -> Answer:
+    if future is None:
+        return {**answer, "error": "the process has exited"}
+    reply = future.result() if future.done() else {"error": SILENT}
+    if "error" in reply:
+        answer["error"] = reply["error"]
+    else:
+        answer["result"] = reply["result"]
+    if "output" in reply:
+        answer["output"] = reply["output"]
+    return answer

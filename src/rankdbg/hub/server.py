@@ -1,0 +1,29 @@
+"""Opens a job's hub to its front ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from rankdbg.hub.api import Api
+from rankdbg.hub.hub import Hub
+from rankdbg.hub.registry import JobFolder
+from rankdbg.wire.link import Link
+
+
+@contextlib.asynccontextmanager
+async def serving(hub: Hub, folder: JobFolder) -> AsyncIterator[None]:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            await Api(hub, Link(reader, writer)).serve()
+
+    # Named only once it listens, since `ps` clears away a socket that refuses.
+    unlisted = folder.socket.with_suffix(".new")
+    server = await asyncio.start_unix_server(serve, unlisted)
+    unlisted.rename(folder.socket)
+    try:
+        yield
+    finally:
+        server.close()
+        await asyncio.gather(*(link.flush_and_close() for link in list(hub.front_ends)))

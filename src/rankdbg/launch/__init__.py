@@ -1,0 +1,1 @@
+"""Starts a relay, which starts the user's command."""
