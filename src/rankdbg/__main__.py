@@ -1,0 +1,3 @@
+from rankdbg.cli.main import main
+
+main()

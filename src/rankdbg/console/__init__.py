@@ -1,0 +1,1 @@
+"""The commands that the prompt, `-x` and an editor's debug console share."""

@@ -1,0 +1,1 @@
+"""The editors' front end: the whole job as one session of the Debug Adapter Protocol."""
