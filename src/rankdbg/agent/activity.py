@@ -60,14 +60,24 @@ class Activity:
         if position != self._position:
             self._position, self._still_since = position, now
         needed = _STILL_SECONDS if wait and wait["key"] else _STILL_SECONDS_WITHOUT_COUNTS
-        return wait if now - self._still_since >= needed else None
+        if wait is None or now - self._still_since < needed:
+            return None
+        return {**wait, "place": user_place(top)}
 
 
 def _mpi_wait(top: FrameType) -> Wait | None:
     name = mpi.call_in(top)
     if name is None:
         return None
-    return {"op": name, "group": "", "peers": "", "key": "", "seq": 0, "place": user_place(top)}
+    return {
+        "op": name,
+        "group": "",
+        "peers": "",
+        "key": "",
+        "seq": 0,
+        "called_at": user_place(top),
+        "place": None,
+    }
 
 
 def fail_if_overdue(unfinished: list[Op], rank: int | None) -> None:
@@ -75,7 +85,7 @@ def fail_if_overdue(unfinished: list[Op], rank: int | None) -> None:
     op = oplog.overdue(unfinished)
     if op is None:
         return
-    wait, place = op.wait, op.wait["place"]
+    wait, place = op.wait, op.wait["called_at"]
     to_stderr(
         f"{'this process' if rank is None else f'rank {rank}'} timed out after {op.timeout:g} s "
         f"in {wait['op']}"

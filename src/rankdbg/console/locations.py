@@ -13,10 +13,9 @@ from rankdbg.errors import UsageError
 from rankdbg.wire.messages import BreakpointSpec
 
 _FORMS = "Write FILE:LINE or module.function, then `if CONDITION` if you want one."
-_LINE_FORM = re.compile(r"(?:(?P<file>.+?):)?(?P<line>\d+)(?:(?:\s+if\b|\s*,)(?P<condition>.*))?", re.DOTALL)
-_FUNCTION_FORM = re.compile(
-    r"(?P<function>[\w.]+(?::\w[\w.]*)?)(?:(?:\s+if\b|\s*,)(?P<condition>.*))?", re.DOTALL
-)
+_CONDITION = r"(?:(?:\s+if\b|\s*,)(?P<condition>.*))?"
+_LINE_FORM = re.compile(r"(?:(?P<file>(?:(?!\sif\s).)+?):)?(?P<line>\d+)" + _CONDITION, re.DOTALL)
+_FUNCTION_FORM = re.compile(r"(?P<function>[\w.]+(?::\w[\w.]*)?)" + _CONDITION, re.DOTALL)
 _MAX_FOLDERS_SEARCHED = 5000
 
 

@@ -103,7 +103,7 @@ class WaitGraph:
     def _call_of(self, process: Process) -> str:
         wait = process.wait
         assert wait is not None
-        text, place = wait["op"], wait["place"]
+        text, place = wait["op"], wait["called_at"]
         if place is not None:
             text += f" ({PurePosixPath(place['file']).name}:{place['line']})"
         if self.is_mismatched(process):

@@ -80,9 +80,9 @@ class BreakpointTable:
             spec = point.spec
             if "function" in spec:
                 if _is_named(frame, spec["function"]):
-                    line = _first_body_line(code, runs)
-                    later = [offsets for number, offsets in runs if number == line]
-                    yield line, Site(point, later[2 if line == code.co_firstlineno else 1 :])
+                    start = next(op.offset for op in dis.get_instructions(code) if op.opname not in _PROLOGUE)
+                    line = next((line for line, offsets in runs if offsets.stop > start), code.co_firstlineno)
+                    yield line, Site(point, [range(start + 1, len(code.co_code))])
             elif spec["file"] == real_path(code.co_filename):
                 line = spec["line"]
                 repeats_per_element = code.co_name in COMPREHENSIONS and code.co_firstlineno == line
@@ -109,11 +109,6 @@ def _reentries(runs: list[tuple[int, range]], line: int, end_line: int) -> list[
         elif not line < number <= end_line:
             entered = False
     return found
-
-
-def _first_body_line(code: CodeType, runs: list[tuple[int, range]]) -> int:
-    offset = next(op.offset for op in dis.get_instructions(code) if op.opname not in _PROLOGUE)
-    return next((line for line, offsets in runs if offsets.stop > offset), code.co_firstlineno)
 
 
 def _is_named(frame: FrameType, dotted: str) -> bool:

@@ -79,7 +79,7 @@ class Hub:
             relay.send({"type": kind, **fields})
 
     def terminate(self, *, quietly: bool = False) -> None:
-        """End the job. `quietly` spares the user the page of traceback with which torchrun answers SIGTERM."""
+        """End the job. `quietly` spares the user the long traceback that torchrun prints at SIGTERM."""
         self.is_ending = True
         for name, relay in self._relays.items():
             here = [each for each in self.session.roster.processes.values() if each.id.startswith(f"{name}.")]

@@ -32,8 +32,15 @@ class Op:
         key: str = "",
         seq: int = 0,
     ) -> None:
-        place = user_place(sys._getframe(1))
-        self.wait: Wait = {"op": name, "group": group, "peers": peers, "key": key, "seq": seq, "place": place}
+        self.wait: Wait = {
+            "op": name,
+            "group": group,
+            "peers": peers,
+            "key": key,
+            "seq": seq,
+            "called_at": user_place(sys._getframe(1)),
+            "place": None,
+        }
         self.timeout = timeout  # the user's, which we keep in torch's place
         self.since = clock.now()
         self.shapes: list[Any] = []

@@ -80,7 +80,8 @@ class Wait(TypedDict):
     peers: str
     key: str
     seq: int
-    place: Place | None
+    called_at: Place | None
+    place: Place | None  # where the rank stands, which after an asynchronous call is further on
 
 
 class StepOrder(TypedDict, total=False):

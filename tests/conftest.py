@@ -1,0 +1,28 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.sandbox import Sandbox
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "slow":
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def box(tmp_path):
+    """A folder to run jobs in. Whatever a test leaves running is ended."""
+    runtime = Path(tempfile.mkdtemp(prefix="rd", dir="/tmp"))  # short, since it holds Unix sockets
+    sandbox = Sandbox(Path(os.path.realpath(tmp_path)), runtime)
+    yield sandbox
+    sandbox.close()
+    shutil.rmtree(runtime, ignore_errors=True)

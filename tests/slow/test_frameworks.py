@@ -1,0 +1,85 @@
+"""Real frameworks under their real launchers."""
+
+import re
+
+import pytest
+
+from support import tools
+from support.editor import listen
+from support.sandbox import free_port, places, values
+from support.terminal import Terminal
+
+
+@pytest.fixture
+def finetune(box):
+    tools.package("peft")
+    box.copy("finetune.sh")
+    return box.copy("finetune.py")
+
+
+def test_the_fine_tune_at_the_prompt(box, finetune):
+    terminal = Terminal(box, "run", "-b", finetune.at("backward"), "--", "bash", "finetune.sh")
+    terminal.wait_for_prompt("0-1")
+    assert f"ranks 0-1 stopped at finetune.py:{finetune.line('after')}" in terminal.command("next")
+    losses = re.fullmatch(r"rank 0: ([\d.]+)\nrank 1: ([\d.]+)\n", terminal.command("p loss.item()"))
+    assert losses[1] != losses[2]
+    terminal.command("clear")
+    terminal.press("continue\r")
+    assert terminal.finish() == 0
+    assert terminal.text.count("finished 3 steps") == 2
+
+
+def test_the_fine_tune_in_an_editor(box, finetune):
+    run, editor = listen(box, ["bash", "finetune.sh"])
+    editor.run_to(finetune, "backward", ranks=2)
+    editor.step("next", 1)
+    assert [editor.top(thread)["line"] for thread in (1, 2)] == [finetune.line("after")] * 2
+    assert len({float(editor.evaluate(thread, "loss.item()")["result"]) for thread in (1, 2)}) == 2
+    assert editor.finish(finetune) == 0
+    assert run.finish().out.count("finished 3 steps") == 2
+
+
+def test_a_breakpoint_inside_the_stock_trainer(box, finetune):
+    run = box.debug(["bash", "finetune.sh"], "next", "p RANK", breaks=["transformers.Trainer.compute_loss"])
+    assert run.answers[0]["groups"][0]["file"].endswith("transformers/trainer.py")
+    assert values(run.answers[1]) == {0: "0", 1: "1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher", "env"),
+    [
+        ("zero.py", "deepspeed --num_gpus 2 --master_port", {"DS_ACCELERATOR": "cpu"}),
+        (
+            "accelerated.py",
+            "accelerate launch --multi_gpu --num_processes 2 --main_process_port",
+            {"ACCELERATE_USE_CPU": "true"},
+        ),
+    ],
+)
+def test_ranks_step_over_backward_together(box, name, launcher, env):
+    tools.package(launcher.split()[0])
+    job = box.copy(name)
+    run = box.debug(
+        [*launcher.split(), free_port(), job], "next", "p loss.item()", breaks=[job.at("backward")], env=env
+    )
+    assert places(run.answers[0]) == dict.fromkeys(range(2), ("stopped", job.line("after")))
+    assert len(set(values(run.answers[1]).values())) == 2
+    assert len(re.findall(r"rank \d finished", run.err)) == 2
+
+
+@pytest.mark.parametrize(
+    ("launcher", "flags", "library"),
+    [
+        ("mpirun.openmpi", ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"], "libmpi.so.40"),
+        ("mpirun.mpich", [], "libmpich.so.12"),
+    ],
+)
+def test_mpi4py_ranks_wait_and_catch_up(box, launcher, flags, library):
+    tools.package("mpi4py")
+    job = box.copy("mpi_sum.py")
+    command = [tools.program(launcher), *flags, "-np", "3", "python", job]
+    breaks = [job.at("reduce") + " if RANK == 0", job.at("before") + " if RANK == 1"]
+    run = box.debug(command, "status", "next", "p total", breaks=breaks, env={"MPI4PY_LIBMPI": library})
+    assert run.answers[0]["groups"][2]["detail"] == "waiting in allreduce for ranks 0-1"
+    assert values(run.answers[2]) == {0: "6", 1: "6"}
+    assert run.err.count("total 6") == 3

@@ -1,0 +1,85 @@
+"""Drives the session with made-up agents and a clock that the test turns."""
+
+from rankdbg.core import views
+from rankdbg.core.model import Notice, Send
+from rankdbg.core.session import Options, Session
+
+
+def place(line):
+    return {"file": "/job.py", "line": line, "function": "main"}
+
+
+class Simulation:
+    def __init__(self, ranks=0, **options):
+        self.now = 0.0
+        self.session = Session(Options(**options), lambda: self.now)
+        self.session.attach(1)
+        self.sent, self.notices = [], []
+        for rank in range(ranks):
+            self.join(f"r{rank}", claim=(rank, ranks))
+        self.forget()
+
+    def forget(self):
+        self.sent.clear()
+        self.notices.clear()
+
+    def advance(self, seconds=0.0):
+        self.now += seconds
+        for item in self.session.advance():
+            (self.sent if isinstance(item, Send) else self.notices).append(item)
+            assert isinstance(item, Send | Notice)
+
+    def do(self, method, *arguments):
+        getattr(self.session, method)(*arguments)
+        self.advance()
+
+    def join(self, process, claim=None, parent=None, launcher=False, launch="1", name="worker 0"):
+        hello = {
+            "pid": 1,
+            "command": "job.py",
+            "claim": claim and {"rank": claim[0], "size": claim[1]},
+            "launcher": launcher,
+            "name": name,
+            "launch": launch,
+        }
+        self.session.on_hello(process, hello, parent)
+        self.advance()
+
+    def say(self, process, kind, **fields):
+        self.session.on_message(process, {"type": kind, **fields})
+        self.advance()
+
+    def stop(self, process, line, reason="breakpoint", done=0, thread=0, fatal=False, breakpoints=()):
+        fields = {"name": "", "text": "", "progress": {"world": done}, "breakpoints": breakpoints}
+        self.say(process, "stopped", thread=thread, reason=reason, place=place(line), fatal=fatal, **fields)
+
+    def wait(self, process, seq, op="all_reduce", line=50):
+        peers = f"0-{len(self.session.roster.ranks) - 1}"
+        wait = {
+            "op": op,
+            "group": "the world group",
+            "peers": peers,
+            "key": "world",
+            "seq": seq,
+            "called_at": place(line),
+        }
+        self.say(process, "activity", wait={**wait, "place": place(line)}, progress={"world": seq}, epoch=0)
+
+    def events(self, name):
+        return [notice.body for notice in self.notices if notice.event == name]
+
+    def orders(self, kind):
+        """The latest message of this kind for each process."""
+        sends = [send for send in self.sent if send.message["type"] == kind]
+        return {process: send.message for send in sends for process in send.processes}
+
+    @property
+    def status(self):
+        return views.status(self.session)
+
+    @property
+    def group(self):
+        return [thread.process.rank for thread in self.session.group()]
+
+    def rank_of(self, process):
+        return self.session.roster.processes[process].rank

@@ -1,0 +1,164 @@
+import pytest
+
+from rankdbg.core.model import RefusedError
+from rankdbg.core.session import DEADLOCK_SECONDS, GRACE_SECONDS, SLOW_STEP_SECONDS
+from support.simulation import Simulation
+
+OVER = {"kind": "over"}
+
+
+def stopped_at(*lines):
+    job = Simulation(len(lines))
+    for rank, line in enumerate(lines):
+        job.stop(f"r{rank}", line)
+    job.forget()
+    return job
+
+
+def test_one_stop_is_reported_once_all_ranks_have_stopped_or_wait():
+    job = Simulation(3)
+    job.stop("r1", 10)
+    job.stop("r0", 10)
+    assert job.events("stopped") == []
+    job.wait("r2", seq=1)
+    assert len(job.events("stopped")) == 1
+    assert job.status["focus"] == "r0/0"
+    assert job.status["threads"][2]["detail"] == "waiting in all_reduce for ranks 0-1"
+
+
+def test_a_collective_that_everybody_has_entered_is_not_waiting_for_good():
+    job = Simulation(2)
+    job.stop("r0", 10, done=1)
+    job.wait("r1", seq=1)
+    assert job.events("stopped") == []
+
+
+def test_a_late_rank_joins_without_moving_the_focus():
+    job = Simulation(2)
+    job.stop("r1", 10)
+    assert job.session.wake_at == GRACE_SECONDS
+    job.advance(GRACE_SECONDS)
+    job.stop("r0", 10)
+    assert (len(job.events("stopped")), job.events("joined")) == (1, [{"thread": "r0/0"}])
+    assert (job.status["focus"], job.group) == ("r1/0", [0, 1])
+
+
+def test_ranks_that_never_come_are_waited_for_only_once():
+    job = Simulation()
+    job.join("r0", claim=(0, 2))
+    job.stop("r0", 10)
+    job.advance(GRACE_SECONDS)
+    job.do("resume")
+    job.stop("r0", 10)
+    assert len(job.events("stopped")) == 2
+
+
+def test_the_group_is_the_ranks_at_the_focused_line_narrowed_by_the_user():
+    job = stopped_at(10, 10, 20, 10)
+    assert job.group == [0, 1, 3]
+    job.do("narrow", frozenset({1, 2, 3}))
+    assert job.group == [1, 3]
+    job.do("step", OVER)
+    assert job.orders("resume").keys() == {"r1", "r3"}
+
+
+def test_continue_resumes_every_rank():
+    job = stopped_at(10, 20)
+    job.do("resume")
+    assert [order["step"] for order in job.orders("resume").values()] == [None, None]
+
+
+def test_a_step_lets_the_rank_that_it_waits_for_catch_up():
+    job = stopped_at(10, 5)
+    job.do("step", OVER)
+    job.wait("r0", seq=1)
+    assert job.orders("resume")["r1"]["step"] == {"kind": "catch-up", "key": "world", "seq": 1}
+    assert "waits in all_reduce for rank 1" in job.events("note")[0]["text"]
+    job.stop("r0", 11, "step", done=1)
+    assert job.events("stopped") == []
+    job.stop("r1", 11, "step", done=1)
+    assert (len(job.events("stopped")), job.group) == (1, [0, 1])
+
+
+def test_a_step_lets_a_needed_ranks_stopped_worker_go():
+    job = Simulation(2)
+    job.join("worker", parent="r1")
+    job.stop("worker", 3)
+    job.stop("r0", 10)
+    job.do("step", OVER)
+    job.wait("r0", seq=1)
+    assert "worker" in job.orders("resume")
+
+
+def test_ranks_that_can_never_meet_end_the_step_with_the_reason():
+    job = stopped_at(10, 10)
+    job.do("step", OVER)
+    job.wait("r0", seq=4, op="barrier", line=13)
+    job.wait("r1", seq=4, line=22)
+    job.advance(DEADLOCK_SECONDS)
+    assert job.events("note")[0]["text"] == (
+        "Rank 0 called barrier (job.py:13) as collective 4 of the world group. "
+        "Rank 1 called all_reduce (job.py:22) as collective 4 of the world group. They can never meet."
+    )
+    assert len(job.events("stopped")) == 1
+
+
+def test_a_slow_step_says_so_and_goes_on():
+    job = stopped_at(10)
+    job.do("step", OVER)
+    job.advance(SLOW_STEP_SECONDS)
+    assert (job.events("slow"), job.events("stopped")) == ([{"threads": ["r0/0"]}], [])
+
+
+def test_a_step_past_the_end_of_the_program_becomes_a_continue():
+    job = stopped_at(10)
+    job.do("step", OVER)
+    job.say("r0", "left")
+    assert job.status["phase"] == "running"
+
+
+def test_a_rank_that_was_running_all_along_does_not_slow_each_step():
+    job = Simulation(2)
+    job.stop("r0", 10)
+    job.advance(GRACE_SECONDS)
+    job.do("step", OVER)
+    job.stop("r0", 11, "step")
+    assert len(job.events("stopped")) == 2
+
+
+def test_a_pause_that_continue_has_overtaken_is_undone():
+    job = Simulation(1)
+    job.do("pause")
+    job.do("resume")
+    job.stop("r0", 10, "pause")
+    assert job.events("stopped") == []
+    assert "r0" in job.orders("resume")
+
+
+def test_deadlines_stand_still_from_the_first_stop_to_continue():
+    job = Simulation(2)
+    job.stop("r0", 10)
+    assert job.orders("settings")["r1"]["settings"]["paused"]
+    job.do("resume")
+    assert not job.orders("settings")["r1"]["settings"]["paused"]
+
+
+def test_a_breakpoint_reaches_ranks_that_start_later():
+    job = Simulation()
+    spec = job.session.breakpoints.add({"file": "/job.py", "line": 3}, None)
+    job.join("late")
+    assert job.orders("settings")["late"]["settings"]["breakpoints"] == [spec]
+
+
+def test_when_the_last_front_end_leaves_nothing_holds_the_job():
+    job = stopped_at(10)
+    job.session.breakpoints.add({"file": "/job.py", "line": 3}, None)
+    job.do("detach", 1)
+    settings = job.orders("settings")["r0"]["settings"]
+    assert (settings["attended"], settings["breakpoints"]) == (False, [])
+    assert "r0" in job.orders("resume")
+
+
+def test_a_step_needs_a_stop():
+    with pytest.raises(RefusedError, match="running"):
+        Simulation(1).do("step", OVER)
