@@ -116,3 +116,18 @@ def test_the_demo_leads_to_its_bug(box):
     assert run.status == 0
     assert "├─ rank 0" in run.out
     assert "step 2: loss" in run.out
+
+
+def test_a_rank_that_holds_the_gil_shows_its_stack_and_holds_up_no_answer(box):
+    job = box.write("""
+        import ctypes, os
+        if os.environ["RANK"] == "1":
+            ctypes.PyDLL(None).system(b"echo > gate; sleep 1000")  # @native
+        open("gate").read()
+        print("through")  # @here
+    """)
+    box.gate()
+    run = box.debug(
+        plain_ranks(2, job), "where", "quit", breaks=[job.at("here")], options=["--gather", "0"], status=143
+    )
+    assert places(run.answers[0]) == {0: ("stopped", job.line("here")), 1: ("running", job.line("native"))}

@@ -1,6 +1,7 @@
 """Real frameworks under their real launchers."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -71,7 +72,7 @@ def test_ranks_step_over_backward_together(box, name, launcher, env):
     ("launcher", "flags", "library"),
     [
         ("mpirun.openmpi", ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"], "libmpi.so.40"),
-        ("mpirun.mpich", [], "libmpich.so.12"),
+        ("mpirun.mpich", [], "libmpi.so.12"),
     ],
 )
 def test_mpi4py_ranks_wait_and_catch_up(box, launcher, flags, library):
@@ -79,7 +80,11 @@ def test_mpi4py_ranks_wait_and_catch_up(box, launcher, flags, library):
     job = box.copy("mpi_sum.py")
     command = [tools.program(launcher), *flags, "-np", "3", "python", job]
     breaks = [job.at("reduce") + " if RANK == 0", job.at("before") + " if RANK == 1"]
-    run = box.debug(command, "status", "next", "p total", breaks=breaks, env={"MPI4PY_LIBMPI": library})
+    # mpi4py's wheel looks for MPICH under its usual name, which Debian changes.
+    for found in Path("/usr/lib").glob("*/libmpich.so.12"):
+        (box.folder / "libmpi.so.12").symlink_to(found)
+    env = {"MPI4PY_LIBMPI": library, "LD_LIBRARY_PATH": str(box.folder)}
+    run = box.debug(command, "status", "next", "p total", "where", breaks=breaks, env=env)
     assert run.answers[0]["groups"][2]["detail"] == "waiting in allreduce for ranks 0-1"
     assert values(run.answers[2]) == {0: "6", 1: "6"}
     assert run.err.count("total 6") == 3

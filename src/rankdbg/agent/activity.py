@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import time
-from types import FrameType
 
 from rankdbg.agent import mpi, threads
 from rankdbg.pytorch.oplog import Op, oplog
@@ -36,6 +35,9 @@ class Activity:
     def start_over(self) -> None:
         self._position = self._reported = None
 
+    def report_again(self) -> None:
+        self._reported = None
+
     def sample(self, unfinished: list[Op]) -> Message | None:
         """Look once. Returns a report if the hub's picture is out of date."""
         wait = self._current_wait(unfinished)
@@ -53,7 +55,7 @@ class Activity:
         top = sys._current_frames().get(threads.main_ident())
         if top is None:
             return None
-        wait = unfinished[0].wait if unfinished else _mpi_wait(top)
+        wait = unfinished[0].wait if unfinished else mpi.wait_at(top)
         outer = walk(innermost_user_frame(top))
         position = wait and (wait, oplog.calls, [(id(frame), frame.f_lineno) for frame in outer])
         now = time.monotonic()
@@ -63,21 +65,6 @@ class Activity:
         if wait is None or now - self._still_since < needed:
             return None
         return {**wait, "place": user_place(top)}
-
-
-def _mpi_wait(top: FrameType) -> Wait | None:
-    name = mpi.call_in(top)
-    if name is None:
-        return None
-    return {
-        "op": name,
-        "group": "",
-        "peers": "",
-        "key": "",
-        "seq": 0,
-        "called_at": user_place(top),
-        "place": None,
-    }
 
 
 def fail_if_overdue(unfinished: list[Op], rank: int | None) -> None:

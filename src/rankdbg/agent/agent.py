@@ -95,6 +95,7 @@ class Agent:
         """A thread that is inside torch when the interpreter ends aborts the process."""
         with self.busy:
             self._exiting = True
+            self.standing.send({"type": "left"})  # it may yet block for long, as in MPI_Finalize
             self.standing.channel.leave_open_until_exit()
             self._on_hub_lost()
 
@@ -159,6 +160,7 @@ class Agent:
             if self._debugger is not None:
                 self._debugger.cancel_steps()
         elif kind == "request" and message["method"] == "ping":
+            self.standing.activity.report_again()
             self.standing.send({"type": "reply", "id": message["id"], "result": None})
         elif kind == "request":
             self._request_server().serve(message)

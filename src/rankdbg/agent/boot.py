@@ -32,6 +32,10 @@ def start() -> None:
     children.install(agent)
     old_debuggers.install()
     torch_hooks.install(agent.declare_rank, agent.cannot_lift_timeouts)
+    for library in ("mpi4py", "torch"):
+        when_imported(
+            library, "Reading a silent rank", lambda _: agent.standing.channel.let_the_relay_read_us()
+        )
     # A framework's own command may run torchrun's code in its own process.
     when_imported(
         "torch.distributed.launcher.api",

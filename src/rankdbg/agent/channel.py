@@ -12,6 +12,7 @@ from typing import Mapping
 from rankdbg.wire.framing import Decoder, Message, ProtocolError, encode
 
 _CONNECT_SECONDS = 10
+_PR_SET_PTRACER = 0x59616D61
 
 
 class Channel:
@@ -38,6 +39,14 @@ class Channel:
             return
         self._readable.register(connection, POLLIN)
         self._socket = connection
+
+    def let_the_relay_read_us(self) -> None:
+        """Where ptrace is limited to ancestors, this admits the py-spy that the relay starts."""
+        import ctypes
+
+        if self._socket is not None:
+            relay_pid = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # the first field
+            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(relay_pid), 0, 0, 0)
 
     def send(self, message: Mapping[str, object]) -> None:
         self.send_encoded(encode(message))

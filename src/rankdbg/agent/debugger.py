@@ -179,13 +179,13 @@ def _has_entered(order: StepOrder, start: FrameType) -> Callable[[FrameType], bo
         return lambda _frame: oplog.progress.get(key, 0) >= order["seq"]
 
     # Nothing says which call that is, so take the next one.
-    passed_mpi_call = mpi.call_in(start) is not None
+    passed_mpi_call = mpi.wait_at(start) is not None
 
     def has_called(frame: FrameType) -> bool:
         nonlocal passed_mpi_call
         if passed_mpi_call or oplog.calls > calls:
             return True
-        passed_mpi_call = mpi.call_in(frame) is not None
+        passed_mpi_call = mpi.wait_at(frame) is not None
         return False
 
     return has_called

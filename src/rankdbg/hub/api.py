@@ -12,7 +12,7 @@ from rankdbg.core import views
 from rankdbg.core.model import RefusedError, Thread
 from rankdbg.core.session import GRACE_SECONDS, Phase
 from rankdbg.errors import RankdbgError
-from rankdbg.hub import sources
+from rankdbg.hub import silence, sources
 from rankdbg.hub.hub import Hub
 from rankdbg.hub.questions import Answer
 from rankdbg.wire import ranksets
@@ -134,6 +134,8 @@ class Api:
 
     async def do_ask(self, threads: list[str], method: str, params: Message) -> list[Answer]:
         asked = [self._thread(thread) for thread in threads]
+        if method == "stack":
+            return await silence.stacks(self._hub, asked, params.get("libraries", False))
         seconds: float | None = _ANSWER_SECONDS
         if method in _RUNS_USERS_CODE:
             # A stopped thread is surely alive, and the user can interrupt what they typed.

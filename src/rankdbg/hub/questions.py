@@ -48,6 +48,10 @@ class Questions:
                 self._open.get(thread.process.id, {}).pop(numbers[thread.number], None)
         return [_answer(label, futures.get(thread)) for thread, label in zip(threads, labels, strict=True)]
 
+    def ask_and_forget(self, threads: list[Thread], method: str) -> None:
+        request = {"type": "request", "id": 0, "method": method, "params": {}, "thread": 0}
+        self._send(Send([thread.process.id for thread in threads], request))
+
     def on_reply(self, process_id: str, reply: Message) -> None:
         future = self._open.get(process_id, {}).pop(reply["id"], None)
         if future is not None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from rankdbg.hub import silence
 from rankdbg.hub.api import Api
 from rankdbg.hub.hub import Hub
 from rankdbg.hub.registry import JobFolder
@@ -22,8 +23,10 @@ async def serving(hub: Hub, folder: JobFolder) -> AsyncIterator[None]:
     unlisted = folder.socket.with_suffix(".new")
     server = await asyncio.start_unix_server(serve, unlisted)
     unlisted.rename(folder.socket)
+    watching = asyncio.create_task(silence.watch(hub))
     try:
         yield
     finally:
+        watching.cancel()
         server.close()
         await asyncio.gather(*(link.flush_and_close() for link in list(hub.front_ends)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from rankdbg.errors import RankdbgError
@@ -30,5 +31,13 @@ async def start(
             start_new_session=terminal is not None,
         )
     link = await Link.over(ours)
-    link.send({"type": "start", "command": command, "folder": str(folder), "terminal": terminal})
+    link.send(
+        {
+            "type": "start",
+            "command": command,
+            "folder": str(folder),
+            "terminal": terminal,
+            "py_spy": str(Path(sysconfig.get_path("scripts"), "py-spy")),
+        }
+    )
     return link, relay

@@ -49,15 +49,16 @@ class Command:
     async def leftovers(self, has_ranks: Callable[[], bool]) -> list[tree.Descendant]:
         """Wait for the ranks that the ended command left running, or is about to. Returns the rest."""
         idle_since = time.monotonic()
-        while left := tree.descendants():
+        while not tree.is_empty():
+            left = tree.descendants()
             if has_ranks():
                 idle_since = time.monotonic()
             may_start = any(each.name.startswith(_STARTERS) or each.name.endswith(".sh") for each in left)
             patience = _PATIENCE_WITH_STARTERS_SECONDS if may_start else _PATIENCE_WITH_OTHERS_SECONDS
             if time.monotonic() - idle_since > patience:
-                break
+                return left
             await asyncio.sleep(0.1)
-        return left
+        return []
 
 
 def _start(words: list[str], environment: Mapping[str, str], terminal: int | None) -> subprocess.Popen[bytes]:

@@ -47,10 +47,11 @@ class Relay:
         if hub is not None:
             await hub.flush_and_close()
         # What the command left behind still writes to our terminal.
-        while self._terminal is not None and tree.descendants():
+        while self._terminal is not None and not tree.is_empty():
             await asyncio.sleep(1)
 
     async def _run_job(self, order: Message) -> Message:
+        self._switchboard.py_spy = shutil.which(order["py_spy"]) or shutil.which("py-spy")
         socket_path = os.path.join(order["folder"], "agents")
         self._server = await asyncio.start_unix_server(
             self._switchboard.serve_agent, socket_path, backlog=1024

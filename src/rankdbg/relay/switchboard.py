@@ -6,7 +6,7 @@ import asyncio
 from itertools import count
 from typing import Awaitable, Callable, NamedTuple
 
-from rankdbg.relay import tree
+from rankdbg.relay import outside, tree
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
 
@@ -23,6 +23,8 @@ class Switchboard:
         self._members: dict[int, Member] = {}
         self._number_of_pid: dict[int, int] = {}
         self._numbers = count(1)
+        self._readings: set[asyncio.Future[None]] = set()
+        self.py_spy: str | None = None
 
     def has_ranks(self) -> bool:
         """Ranks, or launchers that may start some."""
@@ -57,10 +59,18 @@ class Switchboard:
         data = encode(message)
         for number in numbers:
             member = self._members.get(number)
-            if member is not None:
+            if member is not None and message.get("method") == "stack_from_outside":
+                reading = asyncio.ensure_future(self._answer_for(number, member.pid, message["id"]))
+                self._readings.add(reading)
+                reading.add_done_callback(self._readings.discard)
+            elif member is not None:
                 member.link.send_encoded(data)
                 if message["type"] == "assign":
                     self._members[number] = member._replace(is_worker=message["worker"])
+
+    async def _answer_for(self, number: int, pid: int, request: int) -> None:
+        reply = {"type": "reply", "id": request, **await outside.main_stack(self.py_spy, pid)}
+        await self._to_hub({"type": "from", "process": number, "message": reply})
 
     def hang_up(self) -> None:
         """With its link closed, an agent lets its process run as it would without us."""

@@ -12,12 +12,14 @@ from typing import Iterator, NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_END_WILLINGLY = 3.0
+_SECONDS_OF_WARNINGS = 0.2  # what starts later is likely a clean-up that SIGTERM set off
 
 
 class Descendant(NamedTuple):
     pid: int
     parent: int
     name: str
+    has_ended: bool
 
 
 def adopt_orphans() -> None:
@@ -26,14 +28,13 @@ def adopt_orphans() -> None:
 
 
 def _read(pid: int) -> Descendant | None:
-    """None for a process that has ended."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             head, _, tail = file.read().rpartition(b")")
         state, parent = tail.split()[:2]
     except (OSError, ValueError):
         return None
-    return None if state in b"ZX" else Descendant(pid, int(parent), os.fsdecode(head.partition(b"(")[2]))
+    return Descendant(pid, int(parent), os.fsdecode(head.partition(b"(")[2]), state in b"ZX")
 
 
 def ancestors(pid: int) -> Iterator[int]:
@@ -50,7 +51,16 @@ def descendants() -> list[Descendant]:
     found = children.pop(os.getpid(), [])
     for process in found:
         found += children.pop(process.pid, [])
-    return found
+    return [process for process in found if not process.has_ended]
+
+
+def is_empty() -> bool:
+    """Exact, where a scan of /proc can miss a process whose parent is just ending."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return True
+    return False
 
 
 def signal_all(number: int) -> None:
@@ -60,15 +70,17 @@ def signal_all(number: int) -> None:
 
 
 async def end_all(without_warning: list[int]) -> None:
-    for pid in {process.pid for process in descendants()}.intersection(without_warning):
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
-    signal_all(signal.SIGTERM)
-    signal_all(signal.SIGCONT)
     began = time.monotonic()
-    while descendants() and (waited := time.monotonic() - began) < _SECONDS_TO_END_WILLINGLY + 1.5:
-        if waited > _SECONDS_TO_END_WILLINGLY:
-            signal_all(signal.SIGKILL)
+    warned: set[int] = set()
+    while not is_empty() and (waited := time.monotonic() - began) < _SECONDS_TO_END_WILLINGLY + 1.5:
+        for process in descendants():
+            with contextlib.suppress(OSError):
+                if process.pid in without_warning or waited > _SECONDS_TO_END_WILLINGLY:
+                    os.kill(process.pid, signal.SIGKILL)
+                elif process.pid not in warned and waited < _SECONDS_OF_WARNINGS:
+                    warned.add(process.pid)
+                    os.kill(process.pid, signal.SIGTERM)
+                    os.kill(process.pid, signal.SIGCONT)
         await asyncio.sleep(0.05)
 
 
