@@ -1,8 +1,8 @@
 """The engine's tests again, on the oldest and the newest Python that a job may use."""
 
 import pytest
-from live.test_engine import *  # noqa: F403
 
+from live.test_engine import *  # noqa: F403
 from support import tools
 
 

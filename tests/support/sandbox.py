@@ -169,6 +169,11 @@ class Sandbox:
         os.mkfifo(self.folder / name)
         return lambda: (self.folder / name).write_text("")
 
+    def listener(self, name):
+        """A FIFO. What this returns waits until a program has opened it for writing, and closed it."""
+        os.mkfifo(self.folder / name)
+        return (self.folder / name).read_text
+
     def spawn(self, command, env=None, **options):
         process = subprocess.Popen(
             list(map(str, command)),

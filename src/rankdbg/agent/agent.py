@@ -32,6 +32,7 @@ _TICK_SECONDS_WHILE_PAUSED = 0.04
 class Agent:
     def __init__(self, relay_path: str) -> None:
         self.standing = Standing()
+        self.on_new_settings: list[Callable[[], None]] = []
         self._relay_path = relay_path
         self._debugger: Debugger | None = None
         self._requests: Requests | None = None
@@ -77,6 +78,10 @@ class Agent:
 
     def cannot_lift_timeouts(self) -> None:
         self._can_lift_timeouts = Policy.lifts_timeouts = False
+
+    def adopt_this_thread(self) -> None:
+        if self._debugger is not None and threading.get_ident() not in threads.exempt:
+            self._debugger.tracer.backend.adopt_this_thread()
 
     def forget_parent(self) -> None:
         """In a forked child: drop all that belongs to the parent."""
@@ -159,6 +164,8 @@ class Agent:
         elif kind == "cancel":
             if self._debugger is not None:
                 self._debugger.cancel_steps()
+        elif kind == "verdict":
+            self._request_server().on_verdict(message["id"], message["refusal"])
         elif kind == "request" and message["method"] == "ping":
             self.standing.activity.report_again()
             self.standing.send({"type": "reply", "id": message["id"], "result": None})
@@ -183,6 +190,8 @@ class Agent:
             self.debugger().follow_settings()
         if self._requests is not None and not standing.is_attended:
             self._requests.abandon()
+        for follow in self.on_new_settings:
+            follow()
 
     def _on_hub_lost(self) -> None:
         self.standing.settings = None

@@ -7,8 +7,9 @@ import os
 from types import FrameType
 from typing import Any
 
-from rankdbg.agent import children, identity, old_debuggers
+from rankdbg.agent import children, identity, native_threads, old_debuggers
 from rankdbg.agent.agent import Agent
+from rankdbg.agent.stop_points import StopPoints
 from rankdbg.pytorch import hooks as torch_hooks
 from rankdbg.runtime.imports import when_imported
 from rankdbg.runtime.patching import Function, wrap
@@ -29,7 +30,11 @@ def start() -> None:
         agent.become_launcher()
         return original(*args, **kwargs)
 
-    children.install(agent)
+    stop_points = StopPoints(agent)
+    stop_points.install()
+    children.install(agent, stop_points)
+    native_threads.install(agent.adopt_this_thread)
+    when_imported("torch._dynamo", "Breakpoints under torch.compile", lambda _: _follow_compilation(agent))
     old_debuggers.install()
     torch_hooks.install(agent.declare_rank, agent.cannot_lift_timeouts)
     for library in ("mpi4py", "torch"):
@@ -44,6 +49,12 @@ def start() -> None:
     )
     if not identity.is_started_by_multiprocessing():
         agent.join(identity.hello(), _is_in_main_module)
+
+
+def _follow_compilation(agent: Agent) -> None:
+    from rankdbg.agent import compiled
+
+    agent.on_new_settings.append(compiled.install(agent.standing))
 
 
 def _is_in_main_module(frame: FrameType) -> bool:

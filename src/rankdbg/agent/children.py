@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
 from rankdbg.agent import identity
 from rankdbg.agent.agent import Agent
+from rankdbg.agent.stop_points import StopPoints
 from rankdbg.pytorch import processes
 from rankdbg.runtime.frames import is_user, real_path, walk
 from rankdbg.runtime.imports import when_imported
@@ -21,9 +23,11 @@ _FORKS_THAT_JOIN_LATER = ("/subprocess.py", "/popen_fork.py", "/forkserver.py")
 _FORK_WAIT_SECONDS = 5
 
 
-def install(agent: Agent) -> None:
+def install(agent: Agent, stop_points: StopPoints) -> None:
     _follow_forks(agent)
-    when_imported("multiprocessing.process", "Following multiprocessing", lambda m: _follow_starts(agent, m))
+    when_imported(
+        "multiprocessing.process", "Following multiprocessing", partial(_follow_starts, agent, stop_points)
+    )
 
 
 def _follow_forks(agent: Agent) -> None:
@@ -53,7 +57,7 @@ def _silence_warning_about_our_thread() -> None:
         warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)
 
 
-def _follow_starts(agent: Agent, module: ModuleType) -> None:
+def _follow_starts(agent: Agent, stop_points: StopPoints, module: ModuleType) -> None:
     """The parent pins a note to the Process object, which every start method carries to the child."""
 
     def start(original: Function, process: Any) -> Any:
@@ -70,6 +74,7 @@ def _follow_starts(agent: Agent, module: ModuleType) -> None:
             agent.standing.parents_functions = set(functions)
             if not agent.standing.channel.is_open:
                 agent.join(identity.hello(worker or process.name, claim), _is_users)
+            processes.guard_program(process, stop_points.guarded)
         return original(process, *args, **kwargs)
 
     wrap(module.BaseProcess, "start", start)

@@ -43,7 +43,7 @@ class Suspension:
 
 
 class Debugger:
-    """`stop`, `is_true` and `log` run on the job's threads, the rest on the agent's."""
+    """`is_true`, `log` and the stops run on the job's threads, the rest on the agent's."""
 
     def __init__(self, standing: Standing) -> None:
         self._standing = standing
@@ -116,6 +116,15 @@ class Debugger:
 
     def log(self, template: str, frame: FrameType) -> None:
         self._standing.send({"type": "log", "text": evaluation.fill_in(template, frame, self._standing.rank)})
+
+    def stop_here(self, frame: FrameType) -> None:
+        self.stop(Hit(frame, "breakpoint"))
+
+    def stop_after(self, error: BaseException) -> None:
+        """Hold this thread in the frames that `error` has unwound."""
+        entries = stacks.of_traceback(error.__traceback__) if error.__traceback__ else []
+        if entries:
+            self.stop(Hit(entries[0].frame, "exception", error=error, fatal=True), entries)
 
     def stop(self, hit: Hit, entries: list[stacks.Entry] | None = None) -> None:
         ident = get_ident()

@@ -8,8 +8,9 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from rankdbg.agent import rendering
+from rankdbg.agent import looking, mpi, rendering
 from rankdbg.engine.cpython import store_local
+from rankdbg.pytorch import gate
 
 _FILENAME = "<debugger>"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{((?:[^{}]|\{[^{}]*\})+)\}")
@@ -26,12 +27,16 @@ def namespace(frame: FrameType, rank: int | None) -> dict[str, Any]:
 
 
 def peek(expression: str, frame: FrameType, rank: int | None) -> Any:
-    return eval(_compile_expression(expression), namespace(frame, rank))
+    """Evaluate on this rank alone, as for a watch or a condition."""
+    with gate.guarded(looking.LOOKS_ONLY):
+        mpi.ask_before_calls_in(expression)
+        return eval(_compile_expression(expression), namespace(frame, rank))
 
 
 def run(source: str, frame: FrameType, rank: int | None, *, may_assign: bool) -> list[Any]:
     """Run statements, and keep what they assign. Returns the last one's value, if it has one."""
     tree = ast.parse(source.strip(), _FILENAME)
+    mpi.ask_before_calls_in(source)
     last = tree.body[-1] if tree.body else None
     names = namespace(frame, rank)
     before = dict(names)
@@ -67,7 +72,8 @@ def fill_in(template: str, frame: FrameType, rank: int | None) -> str:
             return match[0][0]
         try:
             value = peek(match[1], frame, rank)
-            return value if isinstance(value, str) else rendering.render(value)
+            with looking.carefully():
+                return value if isinstance(value, str) else rendering.render(value)
         except Exception as error:
             return f"<{describe_error(error)}>"
 

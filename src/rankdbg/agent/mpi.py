@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
+from rankdbg.pytorch import gate
 from rankdbg.runtime.frames import real_path, user_place
 from rankdbg.wire import mpicalls
 from rankdbg.wire.messages import Wait
@@ -22,3 +23,11 @@ def wait_at(frame: FrameType) -> Wait | None:
 
     source = linecache.getline(real_path(frame.f_code.co_filename), frame.f_lineno or 0)
     return mpicalls.wait_in(source, user_place(frame))
+
+
+def ask_before_calls_in(source: str) -> None:
+    """mpi4py cannot be intercepted, so an expression is judged by its text, as a call on all ranks."""
+    name = mpicalls.call_in(source) if is_in_use() else None
+    if name is not None:
+        size = sys.modules["mpi4py.MPI"].COMM_WORLD.Get_size()
+        gate.check_call(name, f"0-{size - 1}")

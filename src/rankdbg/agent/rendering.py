@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from typing import Any, Iterable, Iterator
 
+from rankdbg.agent import looking
+from rankdbg.pytorch import containers
+
 SHORT = 240  # for a row in the Variables pane
 LONG = 20_000  # for what the user asked to see
 _MAX_DEPTH = 12
@@ -56,13 +59,19 @@ class _Renderer:
                 yield self.render(item, outer)
 
     def _leaf(self, value: Any) -> str:
-        room = max(self._left, 60)
+        room = max(self._left, SHORT if looking.is_array(value) else 60)
         try:
-            text = repr(value[: room + 1] if type(value) in (str, bytes, bytearray) else value)
+            text = looking.summarize(value) or _repr(value, room)
         except Exception as error:
             text = f"<{type(value).__name__}: its repr raised {type(error).__name__}>"
         self._left -= len(text)
         return text if len(text) <= room else text[:room] + "..."
+
+
+def _repr(value: Any, room: int) -> str:
+    if room <= SHORT and containers.is_module(value):
+        return containers.summarize_module(value)
+    return repr(value[: room + 1] if type(value) in (str, bytes, bytearray) else value)
 
 
 def _brackets_of(value: Any) -> tuple[str, str] | None:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import os
 import sys
 from functools import partial
+from itertools import count
 from types import FrameType
 from typing import Any, Callable
 
-from rankdbg.agent import completion, evaluation, rendering, threads
+from rankdbg.agent import comparing, completion, evaluation, looking, rendering, threads
+from rankdbg.agent.comparing import Comparison
 from rankdbg.agent.debugger import Debugger
 from rankdbg.agent.errands import Errand
+from rankdbg.agent.permission import Permission
 from rankdbg.agent.standing import Standing
-from rankdbg.agent.variables import Child, Scope, Variables
+from rankdbg.agent.variables import Child, Scope, StaleHandleError, Variables
+from rankdbg.pytorch import gate
+from rankdbg.pytorch.oplog import oplog
 from rankdbg.wire.framing import MAX_MESSAGE_BYTES, Message, encode
 from rankdbg.wire.messages import Frame, Value
 
@@ -23,11 +28,15 @@ class Requests:
         self._debugger = debugger
         self._variables = Variables()
         self._errands: dict[int, Errand] = {}
+        self._permissions: dict[int, Permission] = {}
+        self._comparisons: dict[int, Comparison] = {}
+        self._comparison_handles = count(1)
         # These run none of the job's code, so the agent's thread answers them itself.
         self._quick: dict[str, Callable[..., Any]] = {
             "stack": self._stack,
             "scopes": self._scopes,
             "find_file": self._find_file,
+            "collectives": lambda thread, count: oplog.latest(count),
             "interrupt": lambda thread: self.abandon(),
         }
         self._slow: dict[str, Callable[..., Any]] = {
@@ -35,6 +44,9 @@ class Requests:
             "variables": self._children,
             "assign": self._assign,
             "complete": self._complete,
+            "fingerprint": self._fingerprint,
+            "fingerprint_locals": self._fingerprint_locals,
+            "compared": self._compared,
         }
 
     def serve(self, request: Message) -> None:
@@ -42,7 +54,13 @@ class Requests:
         if method in self._quick:
             self._answer(number, partial(self._quick[method], thread, **request["params"]))
             return
-        errand = self._errands[number] = Errand(partial(self._slow[method], thread, **request["params"]))
+        permission = self._permissions[number] = Permission(self._standing, number)
+
+        def work() -> Any:
+            with gate.guarded(permission.judge(self._is_stopped(thread))):
+                return self._slow[method](thread, **request["params"])
+
+        errand = self._errands[number] = Errand(work)
         task = partial(self._answer, number, errand.run)
         suspension = self._debugger.suspended.get(thread)
         if suspension is None:
@@ -50,12 +68,17 @@ class Requests:
         else:
             suspension.submit(task)
 
+    def on_verdict(self, number: int, refusal: str | None) -> None:
+        if permission := self._permissions.get(number):
+            permission.verdicts.put(refusal)
+
     def abandon(self) -> None:
         for errand in list(self._errands.values()):
             errand.interrupt()
 
     def forget_values(self) -> None:
         self._variables.forget()
+        self._comparisons.clear()
 
     def _answer(self, number: int, work: Callable[[], Any]) -> None:
         reply: Message = {"type": "reply", "id": number}
@@ -63,6 +86,7 @@ class Requests:
             reply["result"] = work()
         except BaseException as error:  # `exit()` typed at the prompt must not end the rank
             reply["error"] = evaluation.describe_error(error)
+        self._permissions.pop(number, None)
         errand = self._errands.pop(number, None)
         if errand is not None and errand.output:
             reply["output"] = errand.output
@@ -101,26 +125,60 @@ class Requests:
         found = [path for path in loaded if path.endswith(ending)] or filter(os.path.isfile, importable)
         return sorted({os.path.realpath(path) for path in found})
 
-    def _evaluate(self, thread: int, source: str, level: int, style: str) -> Value | None:
-        frame, rank = self._frame(thread, level), self._standing.rank
+    def _results(self, thread: int, source: str, frame: FrameType, style: str) -> list[Any]:
+        """Only what the user typed may assign, or call a collective."""
         if style in ("glance", "copy"):
-            value = Child("", evaluation.peek(source, frame, rank), source)
-            return self._variables.describe(value, rendering.SHORT if style == "glance" else rendering.LONG)
-        results = evaluation.run(source, frame, rank, may_assign=self._is_stopped(thread))
+            return [evaluation.peek(source, frame, self._standing.rank)]
+        return evaluation.run(source, frame, self._standing.rank, may_assign=self._is_stopped(thread))
+
+    def _evaluate(self, thread: int, source: str, level: int, style: str) -> Value | None:
+        results = self._results(thread, source, self._frame(thread, level), style)
         if not results:
             return None
-        return self._variables.describe(
-            Child("", results[0], source), rendering.LONG, pretty=style == "pretty"
-        )
+        limit = rendering.SHORT if style == "glance" else rendering.LONG
+        with looking.carefully():
+            return self._variables.describe(Child("", results[0], source), limit, pretty=style == "pretty")
 
     def _children(self, thread: int, handle: int, only: str | None, start: int, limit: int) -> list[Value]:
-        return self._variables.children(handle, only, start, limit)
+        with looking.carefully():
+            return self._variables.children(handle, only, start, limit)
 
     def _assign(self, thread: int, handle: int, name: str, source: str, level: int) -> Value:
         if not self._is_stopped(thread):
             raise evaluation.ReadOnlyError(f"cannot assign to {name}: this rank is not stopped")
         value = evaluation.peek(source, self._frame(thread, level), self._standing.rank)
-        return self._variables.assign(handle, name, value)
+        with looking.carefully():
+            return self._variables.assign(handle, name, value)
+
+    def _frame_like(self, thread: int, like: Frame) -> FrameType | None:
+        """This thread's call of the function that another rank stands in."""
+        entries = self._debugger.stack(thread, like["library"])
+        same = [each for each in entries if each.is_in(like["file"], like["function"])]
+        return min(same, key=lambda each: each.line != like["line"]).frame if same else None
+
+    def _fingerprint(self, thread: int, source: str, like: Frame, style: str) -> dict[str, Any]:
+        results = self._results(
+            thread, source, self._frame_like(thread, like) or self._frame(thread, 0), style
+        )
+        if not results:
+            raise SyntaxError("`compare` needs an expression, and this is a statement")
+        handle = next(self._comparison_handles)
+        with looking.carefully():
+            comparison = self._comparisons[handle] = Comparison(results[0])
+            return {**comparison.fingerprint(), "handle": handle}
+
+    def _fingerprint_locals(self, thread: int, like: Frame) -> dict[str, tuple[str, str]]:
+        frame = self._frame_like(thread, like)
+        if frame is None:
+            raise LookupError(f"this rank is not in {like['function']}")
+        with looking.carefully():
+            return comparing.fingerprints(dict(frame.f_locals))
+
+    def _compared(self, thread: int, handle: int, what: str, **details: Any) -> Any:
+        if handle not in self._comparisons:
+            raise StaleHandleError
+        with looking.carefully():
+            return getattr(self._comparisons[handle], what)(**details)
 
     def _complete(self, thread: int, text: str, level: int) -> tuple[str, list[str]]:
         return completion.complete(

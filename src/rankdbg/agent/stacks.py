@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
-from rankdbg.runtime.frames import is_hidden, is_user, place_of, walk
+from rankdbg.runtime.frames import is_hidden, is_user, place_of, real_path, walk
 from rankdbg.wire.messages import Frame
 
 MAX_FRAMES = 1000
@@ -18,6 +18,10 @@ class Entry(NamedTuple):
     @property
     def is_library(self) -> bool:
         return not is_user(self.frame.f_code.co_filename)
+
+    def is_in(self, file: str, function: str) -> bool:
+        code = self.frame.f_code
+        return code.co_name == function and real_path(code.co_filename) == file
 
     def describe(self) -> Frame:
         place = place_of(self.frame, self.line)

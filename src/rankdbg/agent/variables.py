@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import UserDict, deque
+from functools import partial
 from itertools import count, islice
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
-from rankdbg.agent import evaluation, rendering
+from rankdbg.agent import array_children, evaluation, looking, rendering
+from rankdbg.arrays.array import Array
 from rankdbg.wire.messages import Value
 
 MAX_CHILDREN = 1000  # in one answer, for editors that do not page
-_ATOMS = (int, float, complex, bool, str, bytes, type(None), range)
+_ATOMS = (int, float, complex, bool, str, bytes, type(None), range, array_children.Text)
 _CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, MethodType)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _LITERAL_KEYS = (str, int, float, bool, type(None))
@@ -33,7 +34,8 @@ class Scope(NamedTuple):
 
 
 class StaleHandleError(Exception):
-    pass
+    def __init__(self) -> None:
+        super().__init__("the job has run since this value was read")
 
 
 class Variables:
@@ -71,7 +73,8 @@ class Variables:
         found = [] if only == "indexed" else list(_named(node))
         more = 0
         if only != "named":
-            stop = start + min(limit or MAX_CHILDREN, MAX_CHILDREN)
+            usual = array_children.ROWS_IN_ONE_ANSWER if looking.is_array(node.value) else MAX_CHILDREN
+            stop = start + min(limit or usual, MAX_CHILDREN)
             found += _indexed(node, start, stop)
             more = 0 if limit else _indexed_length(node.value) - stop
         values = [self.describe(child) for child in found]
@@ -90,7 +93,7 @@ class Variables:
 
     def _node(self, handle: int) -> Child:
         if handle not in self._nodes:
-            raise StaleHandleError("the job has run since this value was read")
+            raise StaleHandleError
         return self._nodes[handle]
 
 
@@ -102,16 +105,21 @@ def _is_a(value: object, kinds: Any) -> bool:
 def _has_children(value: object) -> bool:
     if type(value) in _ATOMS:
         return False
-    return _indexed_length(value) > 0 or next(_attribute_names(value), None) is not None
+    return looking.is_array(value) or _indexed_length(value) > 0 or bool(looking.attributes(value))
 
 
 def _indexed_length(value: Any) -> int:
+    if (array := looking.array_view(value)) is not None:
+        return array_children.length(array)
     return len(value) if _is_a(value, (*_SEQUENCES, dict, UserDict)) and type(value) is not Scope else 0
 
 
 def _indexed(node: Child, start: int, stop: int) -> Iterator[Child]:
     value = node.value
     if not _indexed_length(value):
+        return
+    if (array := looking.array_view(value)) is not None:
+        yield from _rows(node, array, start, stop)
         return
     is_mapping = _is_a(value, (dict, UserDict))
     for key, item in list(islice(value.items() if is_mapping else enumerate(value), start, stop)):
@@ -125,33 +133,28 @@ def _indexed(node: Child, start: int, stop: int) -> Iterator[Child]:
         )
 
 
+def _rows(node: Child, array: Array, start: int, stop: int) -> Iterator[Child]:
+    for index, row in array_children.rows(array, start, stop):
+        reachable = node.expression and array.can_be_indexed
+        yield Child(str(index), row, f"{node.expression}[{index}]" if reachable else "")
+
+
 def _named(node: Child) -> Iterator[Child]:
     value = node.value
+
+    def reached(name: str) -> str:
+        return f"{node.expression}.{name}" if node.expression and name.isidentifier() else ""
+
     if type(value) is Scope:
         yield from _in_scope(value)
-        return
-    # Properties are left out: they are the job's code, and may do anything.
-    for name in islice(_attribute_names(value), MAX_CHILDREN):
-        with contextlib.suppress(Exception):
-            yield Child(
-                name,
-                object.__getattribute__(value, name) if not _is_a(value, type) else vars(value)[name],
-                f"{node.expression}.{name}" if node.expression else "",
-                lambda new, name=name: setattr(value, name, new),  # type: ignore[misc]
-            )
-
-
-def _attribute_names(value: object) -> Iterator[str]:
-    names: list[Any] = []
-    with contextlib.suppress(Exception):
-        names += object.__getattribute__(value, "__dict__")
-    for kind in type(value).__mro__:
-        slots = vars(kind).get("__slots__", ())
-        names += [slots] if isinstance(slots, str) else slots
-    if _is_a(value, BaseException):
-        names.append("args")
-    shown = [name for name in dict.fromkeys(names) if isinstance(name, str) and not name.startswith("__")]
-    return iter(sorted(shown, key=lambda name: name.startswith("_")))
+    elif type(value) is array_children.Statistics:
+        yield from (Child(name, number) for name, number in value.items().items())
+    elif (array := looking.array_view(value)) is not None:
+        for name, fact, is_attribute in array_children.named(array):
+            yield Child(name, fact, reached(name) if is_attribute else "")
+    else:
+        for name, member in islice(looking.attributes(value).items(), MAX_CHILDREN):
+            yield Child(name, member, reached(name), partial(setattr, value, name))
 
 
 def _in_scope(scope: Scope) -> Iterator[Child]:

@@ -84,6 +84,10 @@ def run(
     commands: Commands = None,
     as_json: AsJson = False,
     gather: Gather = 30,
+    hold: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", min=0, help="How long an exception holds the job if nobody comes."),
+    ] = 900,
     keep_timeouts: Annotated[
         bool,
         typer.Option(
@@ -110,6 +114,7 @@ def run(
         just_my_code=not libraries,
         stop_on_entry=stop_on_entry,
         keep_timeouts=keep_timeouts,
+        hold_seconds=hold,
     )
     front_ends = FrontEnds(commands or [], as_json, listen, gather)
     raise typer.Exit(run(Plan(command, options, breakpoints or [], front_ends)))

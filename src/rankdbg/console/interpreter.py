@@ -6,7 +6,7 @@ import re
 
 from rich.table import Table
 
-from rankdbg.console import breakpoints, expressions, listing, movement, overview
+from rankdbg.console import across, breakpoints, expressions, listing, movement, overview
 from rankdbg.console.context import Command, Context
 from rankdbg.console.reply import Reply, text
 from rankdbg.errors import RankdbgError, UsageError
@@ -39,6 +39,7 @@ COMMANDS = [
     *overview.COMMANDS,
     *listing.COMMANDS,
     *expressions.COMMANDS,
+    *across.COMMANDS,
     Command(("help", "h"), "[COMMAND]", _help),
 ]
 _BY_NAME = {name: command for command in COMMANDS for name in command.names}

@@ -56,11 +56,11 @@ def plain(items: Iterable[RenderableType]) -> str:
     return buffer.getvalue().rstrip("\n")
 
 
-def merged(rows: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def merged(rows: Iterable[T], key: Callable[[T], Hashable], by_within: bool = True) -> list[list[T]]:
     """Gather rows (each has `rank` and `within`) that agree, in the order of their lowest ranks."""
     groups: dict[Hashable, list[T]] = {}
     for row in sorted(rows, key=lambda row: (row["rank"], row["within"])):
-        groups.setdefault((row["within"], key(row)), []).append(row)
+        groups.setdefault((by_within and row["within"], key(row)), []).append(row)
     return list(groups.values())
 
 
@@ -73,7 +73,8 @@ def who(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def group_json(rows: list[T], **fields: Any) -> dict[str, Any]:
-    within = {"within": rows[0]["within"]} if rows[0]["within"] else {}
+    names = ", ".join(dict.fromkeys(row["within"] for row in rows))
+    within = {"within": names} if names else {}
     return {"ranks": sorted({row["rank"] for row in rows}), **within, **fields}
 
 

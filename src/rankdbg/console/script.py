@@ -12,7 +12,7 @@ from rich.console import Console
 from rankdbg.console import interpreter, movement, notices
 from rankdbg.console.context import Context
 from rankdbg.console.reply import Reply, text
-from rankdbg.hub.client import Client
+from rankdbg.hub.client import Client, JobEndedError
 
 
 async def run(client: Client, commands: list[str], output: TextIO, as_json: bool) -> None:
@@ -26,6 +26,8 @@ async def run(client: Client, commands: list[str], output: TextIO, as_json: bool
         )
     elif not as_json:
         _write(console, first_stop)
+    with contextlib.suppress(JobEndedError):
+        await client.touch()
     for command in commands:
         if context.has_left:
             reply = Reply.failure("The session is over.")

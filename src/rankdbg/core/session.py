@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rankdbg.core.breakpoints import Breakpoints
+from rankdbg.core.failures import Failures, is_follow_on
 from rankdbg.core.model import Notice, Process, RefusedError, Role, Send, Stop, Thread
 from rankdbg.core.roster import Roster
 from rankdbg.core.waits import Obstacles, WaitGraph
@@ -46,6 +47,7 @@ class Options:
     just_my_code: bool = True
     stop_on_entry: bool = False
     keep_timeouts: bool = False
+    hold_seconds: float = 900.0
     exceptions: list[str] = field(default_factory=lambda: ["uncaught"])
 
 
@@ -63,6 +65,7 @@ class Session:
         self.options = options
         self.roster = Roster()
         self.breakpoints = Breakpoints()
+        self.failures = Failures()
         self.phase = Phase.RUNNING
         self.focus: Thread | None = None
         self.narrowed: frozenset[int] | None = None
@@ -124,7 +127,9 @@ class Session:
         )
         self._stopped.add(thread)
         overtaken = self.phase is Phase.RUNNING and stop.reason in ("step", "pause")
-        if overtaken or not self._front_ends or process.rank is None:
+        unseen = overtaken or not self._front_ends or process.rank is None
+        deadline = self._clock() + self.options.hold_seconds
+        if unseen or (stop.fatal and not self.failures.should_hold(stop, deadline)):
             self._release([thread])
             return
         self.breakpoints.count_hits(stop.breakpoints)
@@ -153,7 +158,7 @@ class Session:
             return
         self.breakpoints.remove_where(lambda point: point.owner == front_end or not self._front_ends)
         if not self._front_ends:
-            self.options.stop_on_entry = False
+            self.options.stop_on_entry, self.options.exceptions = False, Options().exceptions
             self.narrowed = None
             self.resume()
 
@@ -167,6 +172,8 @@ class Session:
 
     def resume(self) -> None:
         self.breakpoints.remove_where(lambda point: point.is_spent)
+        if self._fatal_stops():
+            self.failures.on_let_go()
         self._begin(Phase.RUNNING)
         self._release(self._stopped)
 
@@ -230,6 +237,7 @@ class Session:
     def advance(self) -> list[Send | Notice]:
         self.wake_at = None
         self._announce_roles()
+        self._end_an_overdue_hold()
         if self._step is not None:
             self._advance_step(self._step)
         if self.phase is Phase.GATHERING:
@@ -253,6 +261,18 @@ class Session:
                     self._forget(thread)
         if any(process.role is not Role.WORKER for process in changed):
             self._notify("changed")
+
+    def _end_an_overdue_hold(self) -> None:
+        if self.failures.hold_until is None:
+            return
+        if not self._fatal_stops():
+            self.failures.on_let_go()
+        elif self._has_passed(self.failures.hold_until):
+            self._note(
+                f"Nobody came within {self.options.hold_seconds:g} s (--hold), so the job goes on to fail."
+            )
+            self.failures.on_hold_expired()
+            self.resume()
 
     def _advance_gathering(self) -> None:
         if not self._stopped and not (self._wants_pause and self.roster.live_ranks()):
@@ -343,8 +363,10 @@ class Session:
         def preference(thread: Thread) -> tuple[bool, ...]:
             stop = thread.stop
             was_focus = thread == self.focus
+            is_new_failure = stop is not None and stop.fatal and stop not in self._seen_failures
             return (
-                not (stop is not None and stop.fatal and stop not in self._seen_failures),
+                not is_new_failure,
+                is_new_failure and stop is not None and is_follow_on(stop),
                 not (was_focus and self._was_stepping),
                 stop is None,
                 not _is_in(thread, self.narrowed),
@@ -353,7 +375,10 @@ class Session:
 
         candidates = [thread for thread in self.threads() if thread.process.alive]
         self.set_focus(min(candidates, key=preference))
-        self._seen_failures = [each.stop for each in self._stopped if each.stop and each.stop.fatal]
+        self._seen_failures = self._fatal_stops()
+
+    def _fatal_stops(self) -> list[Stop]:
+        return [each.stop for each in self._stopped if each.stop and each.stop.fatal]
 
     # Bookkeeping
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Awaitable, Callable
 
 from rankdbg.console import notices
@@ -38,8 +40,15 @@ CAPABILITIES = {
     "supportsExceptionInfoRequest": True,
     "supportsTerminateRequest": True,
     "supportTerminateDebuggee": True,
+    "supportsCancelRequest": True,
+    "exceptionBreakpointFilters": [
+        {"filter": "raised", "label": "Raised Exceptions", "default": False},
+        {"filter": "uncaught", "label": "Uncaught Exceptions", "default": True},
+    ],
 }
 _SHOWN_WHEN_THEY_FAIL = ("launch", "attach", "next", "stepIn", "stepOut", "setVariable")
+# After a stop the editor asks questions by itself. Later ones show that the user is there.
+_EDITORS_OWN_SECONDS = 5.0
 
 
 class Adapter:
@@ -57,7 +66,8 @@ class Adapter:
         self._client: Client | None = None
         self._breakpoints: Breakpoints | None = None
         self._inspection: Inspection | None = None
-        self._looking: set[asyncio.Task[None]] = set()
+        self._looking: dict[asyncio.Task[None], Message] = {}
+        self._stopped_at = math.inf
         self._is_configured = False
         self._has_said_goodbye = False
 
@@ -88,10 +98,14 @@ class Adapter:
 
     async def _dispatch(self, request: Message) -> None:
         name = f"on_{request.get('command')}"
+        if time.monotonic() - self._stopped_at > _EDITORS_OWN_SECONDS:
+            self._stopped_at = math.inf
+            with contextlib.suppress(JobEndedError):
+                await self._job.touch()
         if look := getattr(self._inspection, name, None):
             task = asyncio.create_task(self._answer(request, look))
-            self._looking.add(task)
-            task.add_done_callback(self._looking.discard)
+            self._looking[task] = request
+            task.add_done_callback(self._looking.pop)
         elif handler := getattr(self, name, None) or getattr(self._breakpoints, name, None):
             await self._answer(request, handler)
         else:
@@ -165,6 +179,12 @@ class Adapter:
             await self._job.interrupt()
         await self._job.pause()
 
+    async def on_cancel(self, arguments: Message) -> None:
+        # Only what was typed: editors cancel hovers freely, and an interrupt hits all that is under way.
+        cancelled = (each for each in self._looking.values() if each.get("seq") == arguments.get("requestId"))
+        if any((each.get("arguments") or {}).get("context") == "repl" for each in cancelled):
+            await self._job.interrupt()
+
     async def on_next(self, arguments: Message) -> None:
         await self._step("over", arguments)
 
@@ -223,6 +243,7 @@ class Adapter:
 
     def _report_stop(self, status: Status, thread_id: str, **flags: bool) -> None:
         self._threads.update(status)
+        self._stopped_at = time.monotonic()
         thread = next((each for each in status["threads"] if each["id"] == thread_id), None)
         if thread is None:
             return

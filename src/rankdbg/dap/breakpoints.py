@@ -34,6 +34,7 @@ class Breakpoints:
 
     async def on_setExceptionBreakpoints(self, arguments: Message) -> Message:
         await self._client.configure(exceptions=arguments["filters"])
+        await self._client.sync()
         return {}
 
     async def _replace(self, file: str | None, wanted: list[BreakpointSpec]) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from rankdbg.console import expressions, interpreter
 from rankdbg.console.context import Context
 from rankdbg.console.reply import plain, who
+from rankdbg.dap import across
 from rankdbg.dap.paths import PathMap
 from rankdbg.dap.threads import Threads
 from rankdbg.errors import RankdbgError
@@ -32,6 +33,13 @@ class _Remote(NamedTuple):
 
     spot: _Spot
     handle: int
+
+
+class _AcrossRanks(NamedTuple):
+    """The scope of that name or, with `variable`, one of its rows."""
+
+    spot: _Spot
+    variable: str = ""
 
 
 class _Handles(Generic[T]):
@@ -59,7 +67,7 @@ class Inspection:
         self._paths = paths
         self._console = Context(client, waits_for_stops=False)
         self._frames: _Handles[_Spot] = _Handles()
-        self._values: _Handles[_Remote | list[Message]] = _Handles()
+        self._values: _Handles[_Remote | _AcrossRanks | list[Message]] = _Handles()
 
     def forget(self) -> None:
         self._frames.things.clear()
@@ -110,12 +118,17 @@ class Inspection:
             reference = self._values.add(_Remote(spot, handles[name.lower()]))
             return {"name": name, "variablesReference": reference, "expensive": False, **more}
 
-        return {"scopes": [scope("Locals", presentationHint="locals"), scope("Globals")]}
+        # Editors leave an expensive scope closed until the user opens it.
+        reference = self._values.add(_AcrossRanks(spot))
+        across_ranks = {"name": "Across ranks", "variablesReference": reference, "expensive": True}
+        return {"scopes": [scope("Locals", presentationHint="locals"), scope("Globals"), across_ranks]}
 
     async def on_variables(self, arguments: Message) -> Message:
         parent = self._values.get(arguments["variablesReference"])
         if isinstance(parent, list):
             return {"variables": parent}
+        if isinstance(parent, _AcrossRanks):
+            return {"variables": await self._across_ranks(parent)}
         values = await self._client.ask_one(
             parent.spot.thread,
             "variables",
@@ -126,6 +139,18 @@ class Inspection:
         )
         return {"variables": [self._variable(parent.spot, value) for value in values]}
 
+    async def _across_ranks(self, parent: _AcrossRanks) -> list[Message]:
+        def row(name: str, value: str, reference: int = 0) -> Message:
+            return {"name": name, "value": value, "variablesReference": reference}
+
+        if parent.variable:
+            return [row(*each) for each in await across.details(self._client, *parent.spot, parent.variable)]
+        differing, compared = await across.differing_locals(self._client, *parent.spot)
+        return [
+            row(name, value, self._values.add(_AcrossRanks(parent.spot, name)))
+            for name, value in differing.items()
+        ] or [row("(none)", f"no local differs on {compared}")]
+
     def _variable(self, spot: _Spot, value: Value) -> Message:
         reference = self._values.add(_Remote(spot, value["handle"])) if "handle" in value else 0
         variable = {"name": value["name"], "value": value["text"], "variablesReference": reference}
@@ -134,7 +159,7 @@ class Inspection:
 
     async def on_setVariable(self, arguments: Message) -> Message:
         parent = self._values.get(arguments["variablesReference"])
-        if isinstance(parent, list):
+        if not isinstance(parent, _Remote):
             raise RankdbgError("This row cannot be assigned to.")
         value = await self._client.ask_one(
             parent.spot.thread,

@@ -60,26 +60,27 @@ class BreakpointTable:
         self._sites: dict[int, tuple[CodeType, Sites]] = {}
 
     def sites(self, frame: FrameType) -> Sites:
-        code = frame.f_code
+        return self.sites_in(frame.f_code, frame.f_globals)
+
+    def sites_in(self, code: CodeType, module_globals: dict[str, Any]) -> Sites:
         known = self._sites.get(id(code))
         if known is None:
             if code.co_name not in self.function_names and real_path(code.co_filename) not in self.files:
                 return _NO_SITES
             sites: Sites = {}
-            for line, site in self._find_sites(frame):
+            for line, site in self._find_sites(code, module_globals):
                 sites.setdefault(line, []).append(site)
             known = self._sites[id(code)] = (code, sites)
         return known[1]
 
-    def _find_sites(self, frame: FrameType) -> Iterator[tuple[int, Site]]:
-        code = frame.f_code
+    def _find_sites(self, code: CodeType, module_globals: dict[str, Any]) -> Iterator[tuple[int, Site]]:
         if is_hidden(code.co_filename):
             return
         runs = _line_runs(code)
         for point in self.breakpoints:
             spec = point.spec
             if "function" in spec:
-                if _is_named(frame, spec["function"]):
+                if _is_named(code, module_globals, spec["function"]):
                     start = next(op.offset for op in dis.get_instructions(code) if op.opname not in _PROLOGUE)
                     line = next((line for line, offsets in runs if offsets.stop > start), code.co_firstlineno)
                     yield line, Site(point, [range(start + 1, len(code.co_code))])
@@ -111,17 +112,16 @@ def _reentries(runs: list[tuple[int, range]], line: int, end_line: int) -> list[
     return found
 
 
-def _is_named(frame: FrameType, dotted: str) -> bool:
+def _is_named(code: CodeType, module_globals: dict[str, Any], dotted: str) -> bool:
     """Parts may be left out, so `transformers.Trainer.train` finds `transformers.trainer.Trainer.train`."""
-    code = frame.f_code
     *qualifiers, name = dotted.split(".")
     if code.co_name != name:
         return False
-    module = frame.f_globals.get("__name__", "")
+    module = module_globals.get("__name__", "")
     if module in ("__main__", "__mp_main__"):
         stem = os.path.splitext(real_path(code.co_filename))[0]
         module = stem.replace(os.sep, ".") + ".__main__"
-    qualified = getattr(code, "co_qualname", None) or _owner_names(code, frame.f_globals) + "." + name
+    qualified = getattr(code, "co_qualname", None) or _owner_names(code, module_globals) + "." + name
     parts = iter(f"{module}.{qualified}".split(".")[:-1])
     return all(qualifier in parts for qualifier in qualifiers)
 

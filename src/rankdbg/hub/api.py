@@ -22,7 +22,15 @@ from rankdbg.wire.messages import BreakpointSpec, StepOrder
 
 _ANSWER_SECONDS = 3.0
 _ANSWER_SECONDS_FOR_USERS_CODE = 30.0
-_RUNS_USERS_CODE = ("evaluate", "variables", "assign", "complete")
+_RUNS_USERS_CODE = (
+    "evaluate",
+    "variables",
+    "assign",
+    "complete",
+    "fingerprint",
+    "fingerprint_locals",
+    "compared",
+)
 
 _front_end_numbers = count(1)
 
@@ -92,6 +100,9 @@ class Api:
 
     def do_configure(self, **changes: Any) -> None:
         vars(self._session.options).update(changes)
+
+    def do_touch(self) -> None:
+        self._session.failures.on_touch()
 
     def do_terminate(self) -> None:
         self._hub.terminate(quietly=True)

@@ -63,6 +63,10 @@ class Client:
         """Change fields of `core.session.Options`."""
         await self._call("configure", **changes)
 
+    async def touch(self) -> None:
+        """Say that the user is there, so that a failed job is held for as long as they like."""
+        await self._call("touch")
+
     async def describe(self) -> JobSummary:
         return cast(JobSummary, await self._call("describe"))
 

@@ -132,6 +132,8 @@ class Hub:
             self.questions.on_reply(process_id, message)
         elif kind == "note":
             self.note_once(message["text"])
+        elif kind == "may-i":
+            self.questions.on_intent(process_id, message)
         elif kind == "log":
             process = self.session.roster.processes.get(process_id)
             self.tell("log", rank=process and process.rank, text=message["text"])

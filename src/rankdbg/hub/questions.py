@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, TypedDict
 
 from rankdbg.core.model import Send, Thread
+from rankdbg.hub.meetings import Referee
 from rankdbg.wire.framing import Message
 
 
@@ -28,6 +29,7 @@ class Questions:
         self._send = send
         self._numbers = count(1)
         self._open: dict[str, dict[int, asyncio.Future[Message]]] = {}
+        self._referees: dict[int, Referee] = {}
 
     async def ask(
         self, threads: list[Thread], method: str, params: Message, seconds: float | None
@@ -35,6 +37,8 @@ class Questions:
         numbers = {number: next(self._numbers) for number in {thread.number for thread in threads}}
         living = [thread for thread in threads if thread.process.alive]
         futures = {thread: self._expect(thread.process.id, numbers[thread.number]) for thread in living}
+        referee = Referee({thread: numbers[thread.number] for thread in living}, self._send)
+        self._referees.update(dict.fromkeys(numbers.values(), referee))
         labels = [_label(thread) for thread in threads]
         for thread_number, number in numbers.items():
             ids = [thread.process.id for thread in living if thread.number == thread_number]
@@ -44,6 +48,8 @@ class Questions:
             if futures:
                 await asyncio.wait(futures.values(), timeout=seconds)
         finally:
+            for number in numbers.values():
+                del self._referees[number]
             for thread in living:
                 self._open.get(thread.process.id, {}).pop(numbers[thread.number], None)
         return [_answer(label, futures.get(thread)) for thread, label in zip(threads, labels, strict=True)]
@@ -52,14 +58,22 @@ class Questions:
         request = {"type": "request", "id": 0, "method": method, "params": {}, "thread": 0}
         self._send(Send([thread.process.id for thread in threads], request))
 
+    def on_intent(self, process_id: str, message: Message) -> None:
+        # A question that has timed out has no referee, and one with no seats refuses.
+        referee = self._referees.get(message["id"]) or Referee({}, self._send)
+        referee.on_intent(process_id, message["id"], message["intent"])
+
     def on_reply(self, process_id: str, reply: Message) -> None:
         future = self._open.get(process_id, {}).pop(reply["id"], None)
         if future is not None:
             future.set_result(reply)
+            if referee := self._referees.get(reply["id"]):
+                referee.on_finished(process_id, reply["id"])
 
     def give_up_on(self, process_id: str, reason: str) -> None:
-        for future in self._open.pop(process_id, {}).values():
-            future.set_result({"error": reason})
+        for number in list(self._open.get(process_id, ())):
+            self.on_reply(process_id, {"id": number, "error": reason})
+        self._open.pop(process_id, None)
 
     async def give_up_after(self, seconds: float, reason: str) -> None:
         """Wait a little for the questions that are open now, and no longer."""

@@ -15,7 +15,7 @@ from rankdbg.wire.messages import BreakpointSpec
 
 _LOOPS_AND_BLOCKS = (ast.For, ast.AsyncFor, ast.While, ast.Try, ast.Match)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 def read(path: str) -> str:

@@ -35,6 +35,7 @@ class Prompt:
         self._to_job = to_job
         self._context = Context(client)
         self._editor = editing.line_editor(self._context)
+        self._editor.app.key_processor.before_key_press += lambda _: self._start(client.touch())
         self._group = ""
         self._line_to_repeat = ""
         self._idle_control_c_at = 0.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from types import CodeType
+from typing import Any
 
 
 def never_compile(*codes: CodeType) -> None:
@@ -15,3 +16,10 @@ def never_compile(*codes: CodeType) -> None:
             frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
         elif frames is not None and hasattr(frames, "skip_code"):
             frames.skip_code(code)
+
+
+def never_trace(*functions: Any) -> None:
+    """Make a call of these from compiled code break the graph, and really happen."""
+    for function in functions:
+        function._torchdynamo_disable = True
+        never_compile(function.__code__)

@@ -44,6 +44,12 @@ def install(declare_rank: Callable[[int, int], None], cannot_lift: Callable[[], 
 
         timeouts.install_for_data_loader(dataloader)
 
+    def on_fsdp(flat_param: ModuleType) -> None:
+        from rankdbg.pytorch import sharding
+
+        sharding.track_fsdp(flat_param)
+
+    when_imported("torch.distributed.fsdp._flat_param", "Showing FSDP's full shapes", on_fsdp)
     when_imported("torch.distributed.distributed_c10d", "Watching torch.distributed", on_c10d)
     when_imported("torch.cuda.graphs", "Watching CUDA graphs", on_graphs)
     when_imported("torch.utils.data.dataloader", "Lifting DataLoader timeouts", on_data_loader)

@@ -6,7 +6,7 @@ import sys
 from datetime import timedelta
 from typing import Any, Callable
 
-from rankdbg.pytorch import dynamo, groups
+from rankdbg.pytorch import dynamo, gate, groups
 from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.pytorch.patience import LIFTED, can_lift, retry_after_pauses
 from rankdbg.runtime.notes import notes
@@ -37,6 +37,7 @@ _OPS = {
 }
 # Gloo's work for these never says that it is complete until somebody waits for it.
 _SILENT_ON_GLOO = ("send", "recv", "reduce_scatter")
+_ALIKE_ON_ALL_RANKS = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter_tensor")
 _MAX_SHAPES = 4
 
 _libraries: list[object] = []  # a kernel is unregistered when its library is collected
@@ -65,8 +66,7 @@ def install() -> None:
 
     work = torch._C._distributed_c10d.Work
     wrap(work, "wait", _wait)
-    work.wait._torchdynamo_disable = True
-    dynamo.never_compile(work.wait.__code__)
+    dynamo.never_trace(work.wait)
 
 
 def guard_graph_capture(graphs: Any) -> None:
@@ -98,6 +98,8 @@ class _Collective:
 
     def __call__(self, run: Function, given: tuple[Any, ...]) -> Any:
         args = list(given)
+        if gate.is_guarded():
+            self._ask_first(args)
         try:
             begun = self._begin(args)
         except Exception as error:
@@ -115,12 +117,29 @@ class _Collective:
             notes.fault(f"Following {self._name}", error)
         return result
 
+    def _inputs(self, args: list[Any]) -> list[Any]:
+        """Empty for a call that communicates nothing."""
+        tensors = _tensors_in(args[self._index["process_group"] - 1]) or _tensors_in(args[0])
+        return [] if not tensors or tensors[0].is_meta else tensors
+
+    def _peer(self, args: list[Any], group: groups.Group) -> int | None:
+        at = self._index.get("dst", self._index.get("src"))
+        return None if at is None else group.ranks[args[at]]
+
+    def _ask_first(self, args: list[Any]) -> None:
+        if tensors := self._inputs(args):
+            group = groups.group_of(self._unbox_group(args[self._index["process_group"]]))
+            peer = self._peer(args, group)
+            signature = [args[self._index["root_rank"]]] if "root_rank" in self._index else []
+            if self._name.startswith(_ALIKE_ON_ALL_RANKS):
+                signature += [(tensor.shape, tensor.dtype) for tensor in tensors]
+            gate.check_call(self._name, group.peers if peer is None else str(peer), group.key, str(signature))
+
     def _begin(self, args: list[Any]) -> tuple[Op, groups.Group, Any] | None:
-        group_at = self._index["process_group"]
-        tensors = _tensors_in(args[group_at - 1]) or _tensors_in(args[0])
-        if not tensors or tensors[0].is_meta:
+        tensors = self._inputs(args)
+        if not tensors:
             return None
-        process_group = self._unbox_group(args[group_at])
+        process_group = self._unbox_group(args[self._index["process_group"]])
         group = groups.group_of(process_group)
         op = self._describe(args, group, groups.timeouts.get(process_group))
         if "barrier" not in self._name:
@@ -136,11 +155,10 @@ class _Collective:
             return Op(self._name, timeout, group=group.label, peers=group.peers, key=group.key, seq=seq)
 
         timeout = timeouts.point_to_point if timeouts else None
-        peer_at = self._index.get("dst", self._index.get("src"))
-        if peer_at is None:
+        peer = self._peer(args, group)
+        if peer is None:
             oplog.calls += 1
             return Op(self._name, timeout, group=group.label, peers=group.peers)
-        peer = group.ranks[args[peer_at]]
         route = f"{group.own_rank}>{peer}" if self._name == "send" else f"{peer}>{group.own_rank}"
         seq = oplog.count(f"{group.key} {self._name} {route}")
         answer = f"{group.key} {'recv' if self._name == 'send' else 'send'} {route}"
@@ -186,6 +204,8 @@ def _tensors_in(argument: Any) -> list[Any]:
 
 def _wait(original: Function, work: Any, timeout: timedelta = timedelta(0)) -> Any:
     op = oplog.op_of(work) or Op("wait", groups.longest_timeout())
+    if gate.is_guarded() and not (op.is_complete and op.is_complete()):
+        gate.check_call(gate.WAIT)
     with oplog.blocked_in(op):
         if not can_lift(timeout):
             result = original(work, timeout)
@@ -202,6 +222,8 @@ def _wait(original: Function, work: Any, timeout: timedelta = timedelta(0)) -> A
 
 def _wait_tensor(run: Function, args: tuple[Any, ...]) -> Any:
     """Functional collectives wait in C++, and do not say for which op."""
+    if gate.is_guarded():
+        gate.check_call(gate.WAIT)
     op = oplog.last_unwaited
     try:
         if op is None or op.finished:

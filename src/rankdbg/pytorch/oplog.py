@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator
 
 from rankdbg.runtime.clock import clock
 from rankdbg.runtime.frames import user_place
-from rankdbg.wire.messages import Wait
+from rankdbg.wire.messages import LoggedOp, Wait
 
 RECENT_OPS = 256
 _MAX_UNWAITED = 1024
@@ -50,6 +50,23 @@ class Op:
         self.on_device = False
         self.awaited = False
         self.finished = False
+
+    def as_logged(self) -> LoggedOp:
+        wait, place = self.wait, self.wait["called_at"]
+        is_routed = wait["op"] in ("send", "recv") and wait["key"]
+        route = wait["key"].rpartition(" ")[2]
+        return {
+            "op": wait["op"],
+            "group": route.replace(">", " to ") if is_routed else wait["group"],
+            # A send and its recv share a track.
+            "track": f"{wait['key'].partition(' ')[0]} {route}" if is_routed else wait["key"],
+            "seq": wait["seq"],
+            "shapes": [list(shape) for shape in self.shapes],
+            "dtype": str(self.dtype or "").replace("torch.", ""),
+            "file": place["file"] if place else "",
+            "line": place["line"] if place else 0,
+            "finished": self.finished,
+        }
 
 
 class OpLog:
@@ -116,6 +133,10 @@ class OpLog:
                 break
             self._unwaited.pop(id(op.work), None)
             op.work = None
+
+    def latest(self, count: int) -> list[LoggedOp]:
+        self.unfinished()
+        return [op.as_logged() for op in list(self.recent)[-max(count, 1) :]]
 
     def unfinished(self) -> list[Op]:
         """Unfinished ops, with the one that the rank most likely stands in first."""

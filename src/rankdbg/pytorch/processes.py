@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from rankdbg.runtime.frames import walk
+from rankdbg.runtime.patching import Function
 from rankdbg.wire.messages import Claim
 
 _SPAWN = "torch.multiprocessing.spawn"
@@ -31,3 +32,11 @@ def loader_worker_name(process: Any) -> str | None:
     if not _runs(process, "torch.utils.data._utils.worker", "_worker_loop"):
         return None
     return f"worker {process._args[_WORKER_ID_AT]}"
+
+
+def guard_program(process: Any, guarded: Callable[[Function], Function]) -> None:
+    """In the child: wrap the function that the process was started for, inside any catching of errors."""
+    if _runs(process, _SPAWN, "_wrap"):
+        process._args = (guarded(process._args[0]), *process._args[1:])
+    elif loader_worker_name(process) is None:
+        process.run = guarded(process.run)

@@ -8,7 +8,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any, Callable
 
-from rankdbg.pytorch import groups, stores
+from rankdbg.pytorch import gate, groups, stores
 from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.pytorch.patience import LIFTED, Policy, can_lift
 from rankdbg.runtime.clock import clock
@@ -128,6 +128,8 @@ def _lift(call: Call, timeout: timedelta, options_name: str) -> float | None:
 
 def _meet(name: str, peers: str, seconds: float | None, call: Call) -> Any:
     key = f"{name}:{peers}"
+    if peers:
+        gate.check_call(name, peers, key)
     with oplog.blocked_in(Op(name, seconds, peers=peers, key=key if peers else "", seq=oplog.count(key))):
         return call.run()
 

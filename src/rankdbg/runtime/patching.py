@@ -46,3 +46,11 @@ class Call:
 
     def run(self) -> Any:
         return self._function(*self._args, **self._kwargs)
+
+
+def after_calling(first: Callable[[], None], function: Function) -> Function:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return function(*args, **kwargs)
+
+    return both

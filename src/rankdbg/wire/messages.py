@@ -99,3 +99,50 @@ class Value(TypedDict, total=False):
     handle: int  # for asking after its children
     indexed: int  # how many numbered children it has
     expression: str
+
+
+class Intent(TypedDict):
+    """A call that an expression is about to make. All peers must intend exactly the same."""
+
+    op: str
+    peers: str
+    key: str
+    seq: int
+    signature: str  # shapes and dtype, for ops in which they must agree
+
+
+class LoggedOp(TypedDict):
+    op: str
+    group: str
+    track: str  # with `seq`, the same for the calls that belong together
+    seq: int
+    shapes: list[list[int]]
+    dtype: str
+    file: str
+    line: int
+    finished: bool
+
+
+class Fingerprint(TypedDict):
+    digest: str
+    text: str
+    number: str | None
+    skipped: list[str]
+
+
+class Leaf(TypedDict, total=False):
+    """One part of a compared value. Only an array has more than `text`."""
+
+    text: str
+    shape: list[int]
+    dtype: str
+    is_shard: bool
+    chunks: list[str]  # a digest for each
+
+
+class ChunkDifference(TypedDict):
+    elements: int
+    largest: str  # as text, since JSON has no infinity
+    index: list[int]
+    theirs: str
+    ours: str

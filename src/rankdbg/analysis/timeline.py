@@ -1,0 +1,29 @@
+"""Lines up the ranks' latest collectives, so that the same position of the same group shares a row."""
+
+from __future__ import annotations
+
+from rankdbg.wire.messages import LoggedOp
+
+Position = tuple[str, int]
+
+
+def align(logs: list[list[LoggedOp]]) -> list[list[LoggedOp | None]]:
+    """Rows from oldest to newest, with one cell for each log."""
+    order: list[Position] = []
+    for log in logs:
+        before = len(order)
+        for position in map(_position, reversed(log)):
+            if position not in order:
+                order.insert(before, position)
+            before = order.index(position)
+    columns = [{_position(op): op for op in log} for log in logs]
+    return [[column.get(position) for column in columns] for position in order]
+
+
+def is_mismatched(row: list[LoggedOp | None]) -> bool:
+    calls = {op["op"] for op in row if op is not None}
+    return len(calls) > 1 and calls != {"send", "recv"}
+
+
+def _position(op: LoggedOp) -> Position:
+    return op["track"], op["seq"]

@@ -1,0 +1,1 @@
+"""One way to read torch tensors and NumPy arrays, without blocking or changing the job."""

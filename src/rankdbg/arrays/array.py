@@ -1,0 +1,87 @@
+"""What the debugger needs from an array of any library."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, NamedTuple
+
+PIECE = 1 << 20  # elements that are worked on at once, which bounds the memory that looking takes
+
+
+class Moments(NamedTuple):
+    """Statistics of one piece. All but the counts are over its finite elements."""
+
+    finite: int
+    nan: int
+    inf: int
+    low: float = math.inf
+    high: float = -math.inf
+    total: float = 0.0
+    squared_deviations: float = 0.0
+
+
+class Difference(NamedTuple):
+    elements: int
+    largest: float  # infinite where only one side is NaN
+    at: int
+    theirs: Any
+    ours: Any
+
+
+class Array:
+    """A view of an array for the debugger. `data` is what can be read of it here."""
+
+    def __init__(self, kind: str, shape: tuple[int, ...], dtype: str, device: str = "") -> None:
+        self.kind = kind
+        self.shape = shape  # of the whole, also where this rank holds only a shard
+        self.dtype = dtype
+        self.device = device
+        self.remarks: list[str] = []
+        self.facts: dict[str, Any] = {}  # further children to show
+        self.data: Any = None
+        self.unreadable = ""  # why `data` is None
+        self.is_shard = False
+        self.is_numeric = True
+        self.can_be_indexed = True  # whether `expression[0]` gives what `data[0]` does, and is harmless
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.data.shape)
+
+    def moments(self, piece: Any, with_spread: bool) -> Moments:
+        raise NotImplementedError
+
+    def flat_bytes(self, start: int, stop: int) -> bytes:
+        raise NotImplementedError
+
+    def difference(self, start: int, stop: int, theirs: bytes) -> Difference:
+        raise NotImplementedError
+
+
+def thinned(data: Any, limit: int) -> Any:
+    """An evenly spaced view of at most about `limit` elements."""
+    while (size := math.prod(data.shape)) > limit:
+        longest = max(range(len(data.shape)), key=lambda axis: data.shape[axis])
+        data = data[(*[slice(None)] * longest, slice(None, None, -(-size // limit)))]
+    return data
+
+
+def pieces(data: Any) -> Iterator[Any]:
+    """Views that cover `data`, each of at most PIECE elements."""
+    size = math.prod(data.shape)
+    if size <= PIECE:
+        yield data
+    elif data.shape[0] == 1:
+        yield from pieces(data[0])
+    else:
+        rows = max(PIECE // (size // data.shape[0]), 1)
+        for start in range(0, data.shape[0], rows):
+            yield from pieces(data[start : start + rows])
+
+
+def unravel(flat: int, shape: tuple[int, ...]) -> list[int]:
+    index = []
+    for length in reversed(shape):
+        flat, position = divmod(flat, length)
+        index.append(position)
+    return index[::-1]
