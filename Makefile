@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-slow lint
+.PHONY: bench demo test test-all test-slow lint
 
 demo: $(VENV)/.base
 	$(BIN)/rankdbg demo
@@ -19,6 +19,9 @@ test-all: test test-slow
 test-slow: $(VENV)/.frameworks
 	tests/slow/install-tools
 	$(PYTEST) -m slow
+
+bench: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python bench/run.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -25,4 +25,5 @@ def box(tmp_path):
     sandbox = Sandbox(Path(os.path.realpath(tmp_path)), runtime)
     yield sandbox
     sandbox.close()
+    sandbox.show_output()  # pytest shows it if the test failed
     shutil.rmtree(runtime, ignore_errors=True)

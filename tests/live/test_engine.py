@@ -143,3 +143,23 @@ def test_a_forked_child_stops_under_its_rank_and_the_parent_lives_on(box, python
     assert run.answers[0]["groups"][0]["within"].startswith("process ")
     assert "child ended with 3" in run.err
     assert "Warning" not in run.err
+
+
+def test_breakpoint_native_threads_and_a_failure(box, python):
+    job = box.write("""
+        import ctypes
+
+        def in_pthread(_):
+            return 0  # @native
+
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+        callback = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p)(in_pthread)
+        breakpoint()  # @asked
+        libc.pthread_create(ctypes.byref(thread), None, callback, None)  # @next
+        libc.pthread_join(thread, None)
+        raise ValueError(7)  # @failed
+    """)
+    commands = ["status", "next", f"break {job.line('native')}", "continue", "continue"]
+    run = box.debug([python, job], *commands, status=1)
+    stops = [answer["groups"][-1]["line"] for answer in run.answers if answer["groups"]]
+    assert stops == [job.line(mark) for mark in ("asked", "next", "native", "failed")]

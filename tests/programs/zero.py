@@ -10,6 +10,8 @@ deepspeed.init_distributed(dist_backend="gloo")
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
 zero = {
     "stage": int(os.environ.get("STAGE", "2")),
+    "stage3_param_persistence_threshold": 0,
+    "stage3_max_reuse_distance": 0,
     "reduce_bucket_size": 10000,
     "allgather_bucket_size": 10000,
 }

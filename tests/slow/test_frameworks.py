@@ -84,7 +84,19 @@ def test_mpi4py_ranks_wait_and_catch_up(box, launcher, flags, library):
     for found in Path("/usr/lib").glob("*/libmpich.so.12"):
         (box.folder / "libmpi.so.12").symlink_to(found)
     env = {"MPI4PY_LIBMPI": library, "LD_LIBRARY_PATH": str(box.folder)}
-    run = box.debug(command, "status", "next", "p total", "where", breaks=breaks, env=env)
+    run = box.debug(command, "status", "next", "p total", "p comm.allreduce(1)", breaks=breaks, env=env)
+    assert "allreduce is refused: it needs rank 2 too" in run.answers[3]["groups"][0]["error"]
     assert run.answers[0]["groups"][2]["detail"] == "waiting in allreduce for ranks 0-1"
     assert values(run.answers[2]) == {0: "6", 1: "6"}
     assert run.err.count("total 6") == 3
+
+
+def test_a_zero_3_parameter_shows_its_full_shape(box):
+    tools.package("deepspeed")
+    job = box.copy("zero.py")
+    command = ["deepspeed", "--num_gpus", "2", "--master_port", free_port(), job]
+    env = {"DS_ACCELERATOR": "cpu", "STAGE": "3"}
+    run = box.debug(command, "p model[0].weight", "compare model", breaks=[job.at("after")], env=env)
+    for shown in values(run.answers[0]).values():
+        assert shown.startswith("Parameter[8, 8] float32 cpu (ZeRO-3) local shard [32] min=")
+    assert "these are local shards" in run.answers[1]["groups"][1]["differences"][0]["text"]

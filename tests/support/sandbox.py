@@ -213,4 +213,7 @@ class Sandbox:
         for run in self._runs:
             run.process.kill()
             run.process.wait()
-            print(run.process.args, run.stdout.text, run.stderr.text, sep="\n")  # shown if the test failed
+
+    def show_output(self):
+        for run in self._runs:
+            print(run.process.args, run.stdout.text, run.stderr.text, sep="\n")

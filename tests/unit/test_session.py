@@ -162,3 +162,20 @@ def test_when_the_last_front_end_leaves_nothing_holds_the_job():
 def test_a_step_needs_a_stop():
     with pytest.raises(RefusedError, match="running"):
         Simulation(1).do("step", OVER)
+
+
+def test_a_failure_is_held_until_the_limit_unless_the_user_comes():
+    for is_touched in (False, True):
+        job = Simulation(1, hold_seconds=60)
+        job.stop("r0", 10, reason="exception", fatal=True)
+        if is_touched:
+            job.session.failures.on_touch()
+        job.advance(61)
+        assert job.status["phase"] == ("stopped" if is_touched else "running")
+
+
+def test_the_focus_goes_to_the_cause_of_a_failure_and_not_to_its_victim():
+    job = Simulation(2)
+    job.stop("r0", 20, reason="exception", fatal=True, text="RuntimeError: Connection closed by peer")
+    job.stop("r1", 10, reason="exception", fatal=True, text="KeyError: 'x'")
+    assert job.status["focus"] == "r1/0"
