@@ -52,7 +52,7 @@ def test_unreadable_breakpoints_are_refused(typed):
 )
 def test_a_breakpoint_on_a_comment_moves_to_the_next_statement(tmp_path, data):
     (path := tmp_path / "a.py").write_bytes(data)
-    spec = sources.check({"file": str(path), "line": 2})
+    spec = sources.check({"file": str(path), "line": 2}, sources.read(str(path)))
     assert (spec["line"], spec["end_line"], spec["scope"]) == (3, 5, 1)
 
 
@@ -68,7 +68,7 @@ def test_a_breakpoint_on_a_comment_moves_to_the_next_statement(tmp_path, data):
 def test_a_breakpoint_that_cannot_hit_says_why(tmp_path, wanted, cause):
     (path := tmp_path / "a.py").write_text(SOURCE)
     with pytest.raises(UsageError, match=cause):
-        sources.check({"file": str(path), **wanted})
+        sources.check({"file": str(path), **wanted}, sources.read(str(path)))
 
 
 def test_a_file_is_found_by_the_end_of_its_path(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from rankdbg.agent import rendering
 from rankdbg.console.reply import plain, text
-from rankdbg.dap.paths import PathMap
+from rankdbg.core.paths import Roots
 
 plain_data = st.recursive(
     st.none() | st.integers() | st.text(max_size=5),
@@ -30,7 +30,7 @@ def test_the_jobs_text_is_neither_markup_nor_terminal_control():
 
 
 def test_paths_map_both_ways_also_from_windows():
-    paths = PathMap({"pathMappings": [{"localRoot": "C:\\code\\", "remoteRoot": "/srv/app"}]})
+    paths = Roots([("C:\\code\\", "/srv/app")])
     assert paths.to_job("c:\\code\\pkg\\a.py") == "/srv/app/pkg/a.py"
-    assert paths.to_editor("/srv/app/pkg/b.py") == "C:\\code\\pkg\\b.py"
-    assert paths.to_editor("/srv/apple/b.py") == "/srv/apple/b.py"
+    assert paths.to_user("/srv/app/pkg/b.py") == "C:\\code\\pkg\\b.py"
+    assert paths.to_user("/srv/apple/b.py") is None

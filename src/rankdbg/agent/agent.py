@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
+from sys import settrace  # by name, since pydevd replaces it with one that complains
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Callable
 
-from rankdbg.agent import threads
+from rankdbg.agent import pycharm, threads
 from rankdbg.agent.activity import fail_if_overdue
 from rankdbg.agent.standing import Standing
 from rankdbg.pytorch import dynamo
@@ -57,6 +57,7 @@ class Agent:
         if wants_entry and is_first_line and standing.is_chosen and not standing.is_worker:
             self.debugger().stop_at_entry(is_first_line)
         threads.start_hidden(self._run)
+        self._hand_over_to_pycharm()
 
     def _must_wait(self, deadline: float) -> bool:
         settings = self.standing.settings
@@ -69,8 +70,16 @@ class Agent:
         # A breakpoint on the very next line must already see the new rank.
         if standing.channel.is_open and (standing.is_worker or standing.rank != rank):
             self._assigned.wait(_HUB_ANSWER_SECONDS)
+        self._hand_over_to_pycharm()
+
+    def _hand_over_to_pycharm(self) -> None:
+        settings = self.standing.settings
+        if settings is not None and self.standing.is_pycharms:
+            with notes.shielded("Handing this rank to PyCharm"):
+                pycharm.connect(settings["pycharm"], settings["roots"])
 
     def become_launcher(self) -> None:
+        pycharm.disconnect()
         self._assigned.clear()
         self.standing.send({"type": "launcher"})
         if self.standing.channel.is_open:
@@ -100,6 +109,9 @@ class Agent:
         """A thread that is inside torch when the interpreter ends aborts the process."""
         with self.busy:
             self._exiting = True
+            if self._debugger is not None:
+                with notes.shielded("Checking the breakpoints' files"):
+                    self._debugger.report_files(is_last_look=True)
             self.standing.send({"type": "left"})  # it may yet block for long, as in MPI_Finalize
             self.standing.channel.leave_open_until_exit()
             self._on_hub_lost()
@@ -118,7 +130,7 @@ class Agent:
     def _run(self) -> None:
         next_tick = 0.0
         while not self._exiting:
-            sys.settrace(None)  # the engine sets it for all threads at once
+            settrace(None)  # the engine sets it for all threads at once
             interval = _TICK_SECONDS_WHILE_PAUSED if clock.is_paused else _TICK_SECONDS
             self._receive(interval)
             if time.monotonic() >= next_tick or clock.is_paused:
@@ -159,7 +171,7 @@ class Agent:
             self._on_settings(message["settings"])
         elif kind == "resume":
             self.debugger().resume(message["thread"], message["step"])
-        elif kind == "halt":
+        elif kind == "halt" and not self.standing.is_pycharms:
             self.debugger().halt(message["thread"])
         elif kind == "cancel":
             if self._debugger is not None:

@@ -9,7 +9,7 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
-from rankdbg.agent import identity
+from rankdbg.agent import identity, pycharm
 from rankdbg.agent.agent import Agent
 from rankdbg.agent.stop_points import StopPoints
 from rankdbg.pytorch import processes
@@ -63,6 +63,8 @@ def _follow_starts(agent: Agent, stop_points: StopPoints, module: ModuleType) ->
     def start(original: Function, process: Any) -> Any:
         with notes.shielded("Following multiprocessing"):
             claim = processes.spawned_rank(process)
+            if claim is not None:
+                pycharm.disconnect()
             worker = processes.loader_worker_name(process)
             functions = [_function_of(frame) for frame in walk(sys._getframe())] if worker else []
             process._rankdbg_note = (worker, claim, functions)

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Callable
 
 from rankdbg.agent import evaluation, mpi, stacks, threads
+from rankdbg.agent.loaded_files import LoadedFiles
 from rankdbg.agent.standing import Standing
 from rankdbg.engine.steps import Step
 from rankdbg.engine.tracer import Hit, Tracer
@@ -50,6 +51,7 @@ class Debugger:
         self.suspended: dict[int, Suspension] = {}
         self.tracer = Tracer(self, threads.exempt)
         self._paused_at = 0.0
+        self._files = LoadedFiles(standing.started_at)
 
     def forget_parent(self) -> None:
         """After a fork: the child has the parent's orders, but none of its other threads."""
@@ -85,7 +87,13 @@ class Debugger:
             if step.reason != "entry" or not self._standing.is_attended:
                 self.tracer.set_step(ident, None)
 
+    def report_files(self, is_last_look: bool = False) -> None:
+        files = {spec["file"] for spec in self._standing.breakpoints() if "file" in spec}
+        if files and not self._standing.is_worker and (news := self._files.news(files, is_last_look)):
+            self._standing.send({"type": "files", "files": news})
+
     def tick(self) -> None:
+        self.report_files()
         self.tracer.backend.adopt_new_threads()
         for ident, step in list(self.tracer.steps.items()):
             if ident not in sys._current_frames():

@@ -13,6 +13,7 @@ from rankdbg.agent import comparing, completion, evaluation, looking, rendering,
 from rankdbg.agent.comparing import Comparison
 from rankdbg.agent.debugger import Debugger
 from rankdbg.agent.errands import Errand
+from rankdbg.agent.loaded_files import loaded_files
 from rankdbg.agent.permission import Permission
 from rankdbg.agent.standing import Standing
 from rankdbg.agent.variables import Child, Scope, StaleHandleError, Variables
@@ -119,8 +120,7 @@ class Requests:
     def _find_file(self, thread: int, name: str) -> list[str]:
         """Files of this process whose path ends in `name`: those it has loaded, or else could import."""
         ending = os.sep + os.path.normpath(name)
-        modules = [module for module in list(sys.modules.values()) if type(module) is type(sys)]
-        loaded = [os.path.abspath(vars(module).get("__file__") or "") for module in modules]
+        loaded = map(os.path.abspath, loaded_files())
         importable = [os.path.join(folder, name) for folder in sys.path]
         found = [path for path in loaded if path.endswith(ending)] or filter(os.path.isfile, importable)
         return sorted({os.path.realpath(path) for path in found})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Mapping
 
 from rankdbg.agent.activity import Activity
@@ -12,6 +13,7 @@ from rankdbg.wire.messages import BreakpointSpec, Settings
 
 class Standing:
     def __init__(self) -> None:
+        self.started_at = time.time()
         self.reset()
 
     def reset(self) -> None:
@@ -30,7 +32,16 @@ class Standing:
     def is_attended(self) -> bool:
         """Whether a stop here would be seen."""
         settings = self.settings
-        return settings is not None and settings["attended"] and self.rank is not None
+        return (
+            settings is not None and settings["attended"] and self.rank is not None and not self.is_pycharms
+        )
+
+    @property
+    def is_pycharms(self) -> bool:
+        settings = self.settings
+        if settings is None or not settings["pycharm"] or self.is_worker:
+            return False
+        return self.rank in ranksets.parse(settings["ranks"])
 
     @property
     def is_chosen(self) -> bool:

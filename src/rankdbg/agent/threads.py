@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import signal
-import sys
 import threading
 from _thread import start_new_thread
+from sys import settrace
 from typing import Callable
 
 from rankdbg.wire.messages import MAIN_THREAD
@@ -21,7 +21,7 @@ def start_hidden(target: Callable[[], None]) -> None:
         ident = threading.get_ident()
         exempt.add(ident)
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
-        sys.settrace(None)
+        settrace(None)
         try:
             target()
         finally:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rankdbg.cli import run as run_command
 from rankdbg.cli.frontends import FrontEnds
+from rankdbg.cli.options import RunOptions
 from rankdbg.console.reply import text
 from rankdbg.errors import RankdbgError
 from rankdbg.prompt.screen import Screen
@@ -34,13 +35,16 @@ def run() -> int:
         )
     lines = _PROGRAM.read_text().splitlines()
     line = next(number for number, code in enumerate(lines, 1) if "dist.all_reduce" in code)
-    front_ends = FrontEnds() if FrontEnds().has_prompt else FrontEnds([command for command, _ in _TOUR])
+    has_prompt = FrontEnds().has_prompt
+    options = RunOptions(
+        [f"train.py:{line}"], commands=None if has_prompt else [command for command, _ in _TOUR]
+    )
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "4", "train.py"]
 
     screen = Screen()
     screen.note("Four ranks train one model, yet their weights drift apart. This is what runs:")
     screen.show([text(f"\n  rankdbg run -b train.py:{line} -- python {' '.join(launch)}\n", "bold")])
-    screen.show([text("At the prompt, type these in turn:\n" if front_ends.has_prompt else "The tour:\n")])
+    screen.show([text("At the prompt, type these in turn:\n" if has_prompt else "The tour:\n")])
     screen.show(text(f"  {command:<20}", "bold") + text(why, "dim") for command, why in _TOUR)
     screen.show([text("")])
 
@@ -50,9 +54,6 @@ def run() -> int:
         os.chdir(folder)
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         try:
-            plan = run_command.Plan(
-                [sys.executable, *launch], breakpoints=[f"train.py:{line}"], front_ends=front_ends
-            )
-            return run_command.run(plan)
+            return run_command.run(run_command.Plan([sys.executable, *launch], options))
         finally:
             os.chdir(home)

@@ -16,7 +16,8 @@ from rankdbg.cli.frontends import FrontEnds
 from rankdbg.console import script
 from rankdbg.console.reply import text
 from rankdbg.errors import RankdbgError, UsageError
-from rankdbg.hub.client import Client, JobEndedError, find_job, list_jobs
+from rankdbg.hub import directory
+from rankdbg.hub.client import Client, JobEndedError
 from rankdbg.prompt.prompt import Prompt
 from rankdbg.prompt.screen import Screen
 
@@ -24,7 +25,7 @@ _STOP_SECONDS = 15.0
 
 
 async def show(as_json: bool) -> None:
-    jobs = await list_jobs()
+    jobs = await directory.list_jobs()
     if as_json:
         print(json.dumps({"jobs": jobs}))
     elif not jobs:
@@ -37,7 +38,7 @@ async def show(as_json: bool) -> None:
 
 
 async def stop(wanted: str | None) -> None:
-    folder = await find_job(wanted)
+    folder = await directory.find(wanted)
     client = await Client.connect(folder)
     try:
         with contextlib.suppress(JobEndedError):
@@ -53,7 +54,7 @@ async def stop(wanted: str | None) -> None:
 
 
 async def attach(wanted: str | None, front_ends: FrontEnds) -> None:
-    folder = await find_job(wanted)
+    folder = await directory.find(wanted)
     if not (front_ends.commands or front_ends.has_prompt or front_ends.port is not None):
         raise UsageError("There is no terminal for the prompt.", "Give commands with -x, or use --listen.")
     screen = Screen()

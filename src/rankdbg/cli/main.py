@@ -1,13 +1,14 @@
 """The commands and their options. Each loads its implementation only when it is run."""
 
 import sys
+from enum import Enum
 from typing import Annotated
 
 import typer
 
 from rankdbg import __version__
+from rankdbg.cli.options import AsJson, Commands, Gather, Port, RunOptions, takes_run_options
 from rankdbg.errors import RankdbgError, UsageError
-from rankdbg.wire import ranksets
 
 app = typer.Typer(
     name="rankdbg",
@@ -21,21 +22,22 @@ app = typer.Typer(
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 Job = Annotated[str | None, typer.Argument(help="The id that `ps` shows. Not needed if you have one job.")]
-Commands = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--exec", "-x", metavar="COMMAND", help="Run a prompt command, from the first stop. Repeatable."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="One JSON line on stdout for each -x command.")]
-Port = Annotated[
-    int | None,
-    typer.Option("--listen", metavar="PORT", min=0, max=65535, help="Serve DAP on loopback. 0 picks a port."),
-]
-Gather = Annotated[
-    float,
-    typer.Option(metavar="SECONDS", min=0, help="With -x, how long a stop waits for the other ranks."),
-]
+Command = Annotated[list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)]
+PrintsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Ide(str, Enum):
+    VSCODE = "vscode"
+    PYCHARM = "pycharm"
+
+
+def _needed(command: list[str] | None, name: str) -> list[str]:
+    if not command or not command[0]:
+        raise UsageError(
+            f"`{name}` needs the command that starts your job.",
+            f"For example: rankdbg {name} -- bash train.sh",
+        )
+    return command
 
 
 def _show_version(wanted: bool) -> None:
@@ -57,71 +59,16 @@ def _root(
 
 
 @app.command(context_settings=_TAKES_A_COMMAND)
-def run(
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)
-    ] = None,
-    breakpoints: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--break",
-            "-b",
-            metavar="'FILE:LINE [if EXPR]'",
-            help="A breakpoint; also module.function. Conditions can use RANK. Repeatable.",
-        ),
-    ] = None,
-    ranks: Annotated[str, typer.Option(metavar="SET", help="Only these ranks stop, as in 0,2-3.")] = "all",
-    stop_on_entry: Annotated[
-        bool, typer.Option("--stop-on-entry", help="Stop at each rank's first line.")
-    ] = False,
-    libraries: Annotated[
-        bool, typer.Option("--libraries", help="Step into libraries and show their frames.")
-    ] = False,
-    listen: Port = None,
-    no_wait: Annotated[
-        bool, typer.Option("--no-wait", help="With --listen, start without the editor.")
-    ] = False,
-    commands: Commands = None,
-    as_json: AsJson = False,
-    gather: Gather = 30,
-    hold: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", min=0, help="How long an exception holds the job if nobody comes."),
-    ] = 900,
-    keep_timeouts: Annotated[
-        bool,
-        typer.Option(
-            "--keep-timeouts", help="Leave the job's timeouts alone; a long pause may then fail it."
-        ),
-    ] = False,
-) -> None:
+@takes_run_options
+def run(options: RunOptions, command: Command = None) -> None:
     """Run a command with its Python processes under the debugger."""
-    from rankdbg.cli.frontends import FrontEnds
-    from rankdbg.cli.run import Plan, run
-    from rankdbg.core.session import Options
+    from rankdbg.cli import run
 
-    if not command:
-        raise UsageError(
-            "`run` needs the command that starts your job.", "For example: rankdbg run -- bash train.sh"
-        )
-    try:
-        ranksets.parse_or_all(ranks)
-    except ValueError as error:
-        raise UsageError(f"--ranks: {error}", "Write it as 0,2-3 or all.") from None
-    options = Options(
-        ranks=ranks,
-        held=listen is not None and not no_wait,
-        just_my_code=not libraries,
-        stop_on_entry=stop_on_entry,
-        keep_timeouts=keep_timeouts,
-        hold_seconds=hold,
-    )
-    front_ends = FrontEnds(commands or [], as_json, listen, gather)
-    raise typer.Exit(run(Plan(command, options, breakpoints or [], front_ends)))
+    raise typer.Exit(run.run(run.Plan(_needed(command, "run"), options)))
 
 
 @app.command()
-def ps(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def ps(as_json: PrintsJson = False) -> None:
     """List your jobs."""
     import asyncio
 
@@ -155,6 +102,55 @@ def stop(job: Job = None) -> None:
     from rankdbg.cli import jobs
 
     asyncio.run(jobs.stop(job))
+
+
+@app.command(context_settings=_TAKES_A_COMMAND)
+@takes_run_options
+def config(
+    options: RunOptions,
+    command: Command = None,
+    ide: Annotated[Ide, typer.Option(help="The editor to write for.")] = Ide.VSCODE,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Flatten the command, to run without rankdbg.")
+    ] = False,
+    prints: Annotated[bool, typer.Option("--print", help="Print the entries, and save nothing.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Overwrite an entry of the same name.")] = False,
+) -> None:
+    """Write the editor's run configuration for a command or script."""
+    from rankdbg.cli import config
+
+    plan = config.plan_for(_needed(command, "config"), options, plain)
+    write = config.for_pycharm if ide is Ide.PYCHARM else config.for_vscode
+    write(plan, options, prints, replace)
+
+
+@app.command(context_settings=_TAKES_A_COMMAND)
+def doctor(
+    prefix: Annotated[list[str] | None, typer.Argument(metavar="[-- PREFIX...]", show_default=False)] = None,
+    as_json: PrintsJson = False,
+) -> None:
+    """Check the environment: here, where PREFIX (`srun -N2`) runs, or as a launch script sets it up."""
+    from rankdbg.cli import doctor
+
+    raise typer.Exit(doctor.run(prefix or [], as_json))
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
+def dap() -> None:
+    """Be an editor's debug adapter, on stdin and stdout."""
+    import asyncio
+
+    from rankdbg.dap import stdio
+
+    asyncio.run(stdio.serve())
+
+
+@app.command(hidden=True)
+def launched(socket: str) -> None:
+    """Run the job that the adapter at SOCKET asks for."""
+    from rankdbg.cli import launched
+
+    raise typer.Exit(launched.run(socket))
 
 
 @app.command()

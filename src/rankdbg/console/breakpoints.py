@@ -28,7 +28,7 @@ async def _read(context: Context, typed: str) -> BreakpointSpec:
                 known = await context.client.ask_one(
                     (await context.focused())["id"], "find_file", name=spec["file"]
                 )
-        spec["file"] = locations.find_file(spec["file"], known)
+        spec["file"] = await context.client.jobs_path(locations.find_file(spec["file"], known))
     return spec
 
 
@@ -73,15 +73,9 @@ async def _clear(context: Context, argument: str) -> Reply:
         specs = [spec for spec in specs if spec["id"] in ids]
     elif argument:
         wanted = await _read(context, argument)
-        place = (
-            wanted.get("function"),
-            "file" in wanted and os.path.realpath(wanted["file"]),
-            wanted.get("line"),
-        )
+        place = (wanted.get("function"), wanted.get("file"), wanted.get("line"))
         specs = [
-            spec
-            for spec in specs
-            if (spec.get("function"), spec.get("file", False), spec.get("line")) == place
+            spec for spec in specs if (spec.get("function"), spec.get("file"), spec.get("line")) == place
         ]
     if argument and not specs:
         raise UsageError(f"There is no breakpoint {argument}.", "`break` lists them.")

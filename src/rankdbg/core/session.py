@@ -48,6 +48,8 @@ class Options:
     stop_on_entry: bool = False
     keep_timeouts: bool = False
     hold_seconds: float = 900.0
+    pycharm: str = ""
+    roots: list[tuple[str, str]] = field(default_factory=list)
     exceptions: list[str] = field(default_factory=lambda: ["uncaught"])
 
 
@@ -441,7 +443,8 @@ class Session:
         settings: Settings = {
             "attended": self.is_attended,
             "held": options.held,
-            "paused": self.phase is not Phase.RUNNING,
+            # PyCharm does not tell us when it has stopped its rank.
+            "paused": self.phase is not Phase.RUNNING or bool(options.pycharm),
             "epoch": self._epoch,
             "ranks": options.ranks,
             "breakpoints": self.breakpoints.specs(),
@@ -449,6 +452,8 @@ class Session:
             "just_my_code": options.just_my_code,
             "stop_on_entry": options.stop_on_entry,
             "keep_timeouts": options.keep_timeouts,
+            "pycharm": options.pycharm,
+            "roots": options.roots,
         }
         readers = self._listeners() if settings != self._published else self._newcomers
         if readers:

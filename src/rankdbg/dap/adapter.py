@@ -21,8 +21,8 @@ from rankdbg.hub.client import Client, JobEndedError
 from rankdbg.wire.framing import Message, ProtocolError
 from rankdbg.wire.messages import StepKind
 
-# Given `launch` or `attach` and its configuration, finds or starts the job.
-Connector = Callable[[str, Message], Awaitable[Client]]
+# Given `launch` or `attach`, its configuration and the editor's abilities, finds or starts the job.
+Connector = Callable[[str, Message, Message], Awaitable[Client]]
 
 CAPABILITIES = {
     "supportsConfigurationDoneRequest": True,
@@ -57,9 +57,14 @@ class Adapter:
     Requests that only look run beside them, so that a slow expression holds up nothing.
     """
 
-    def __init__(self, connection: Connection, connector: Connector) -> None:
+    def __init__(
+        self, connection: Connection, connector: Connector, owns_launched_jobs: bool = False
+    ) -> None:
         self._connection = connection
         self._connector = connector
+        self._owns_launched_jobs = owns_launched_jobs
+        self._has_launched = False
+        self._is_debugging = True
         self._inbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self._threads = Threads(connection)
         self._editor: Message = {}
@@ -94,6 +99,9 @@ class Adapter:
             while (message := await self._connection.receive()) is not None:
                 if message.get("type") == "request":
                     self._inbox.put_nowait(message)
+                else:
+                    self._connection.settle(message)
+        self._connection.settle(None)
         self._inbox.put_nowait(None)
 
     async def _dispatch(self, request: Message) -> None:
@@ -147,8 +155,10 @@ class Adapter:
     async def _begin(self, kind: str, configuration: Message) -> None:
         if self._client is not None:
             raise RankdbgError("This session already has a job.")
-        paths = PathMap(configuration)
-        client = self._client = await self._connector(kind, configuration)
+        client = self._client = await self._connector(kind, configuration, self._editor)
+        paths = PathMap(configuration, client)
+        self._has_launched = kind == "launch" and self._owns_launched_jobs
+        self._is_debugging = not (self._has_launched and configuration.get("noDebug"))
         client.listeners.append(self._inbox.put_nowait)
         self._breakpoints = Breakpoints(client, paths)
         self._inspection = Inspection(client, self._threads, paths)
@@ -160,7 +170,8 @@ class Adapter:
 
     async def on_configurationDone(self, arguments: Message) -> None:
         self._is_configured = True
-        await self._job.attach()
+        if self._is_debugging:
+            await self._job.attach()
         await self._job.configure(held=False)
         await self._job.sync()
         self._inbox.put_nowait({"event": "changed"})
@@ -206,7 +217,7 @@ class Adapter:
         if self._client is None:
             return
         with contextlib.suppress(JobEndedError):
-            if arguments.get("terminateDebuggee"):
+            if arguments.get("terminateDebuggee", self._has_launched):
                 await self._client.terminate()
                 await self._client.ended.wait()
             else:

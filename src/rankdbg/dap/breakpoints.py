@@ -18,7 +18,7 @@ class Breakpoints:
 
     async def on_setBreakpoints(self, arguments: Message) -> Message:
         source = arguments["source"]
-        file = self._paths.to_job(source.get("path") or source.get("name", ""))
+        file = await self._paths.to_job(source)
         asked = arguments.get("breakpoints") or [{"line": line} for line in arguments.get("lines") or ()]
         results = await self._replace(
             file, [{"file": file, "line": each["line"], **_options(each)} for each in asked]

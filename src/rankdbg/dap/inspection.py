@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
@@ -79,11 +78,11 @@ class Inspection:
         start = arguments.get("startFrame") or 0
         shown = list(enumerate(frames))[start : start + (arguments.get("levels") or len(frames))]
         return {
-            "stackFrames": [self._frame(_Spot(thread, level), frame) for level, frame in shown],
+            "stackFrames": [await self._frame(_Spot(thread, level), frame) for level, frame in shown],
             "totalFrames": len(frames),
         }
 
-    def _frame(self, spot: _Spot, frame: Frame) -> Message:
+    async def _frame(self, spot: _Spot, frame: Frame) -> Message:
         described = {
             "id": self._frames.add(spot),
             "name": frame["function"],
@@ -93,14 +92,12 @@ class Inspection:
         if frame["library"]:
             described["presentationHint"] = "subtle"
         if not frame["file"].startswith("<"):
-            described["source"] = {
-                "name": os.path.basename(frame["file"]),
-                "path": self._paths.to_editor(frame["file"]),
-            }
+            described["source"] = await self._paths.to_editor(frame["file"])
         return described
 
     async def on_source(self, arguments: Message) -> Message:
-        return {"content": await self._client.source(self._paths.to_job(arguments["source"]["path"]))}
+        file = await self._paths.to_job(arguments.get("source") or arguments)
+        return {"content": await self._client.source(file), "mimeType": "text/x-python"}
 
     async def on_exceptionInfo(self, arguments: Message) -> Message:
         thread = self._threads.find(arguments["threadId"])

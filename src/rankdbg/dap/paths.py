@@ -3,52 +3,42 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+
+from rankdbg.core.paths import Roots
+from rankdbg.hub.client import Client
+from rankdbg.wire.framing import Message
 
 
 class PathMap:
     """The job speaks of real paths. The editor must get back its own spelling, or it opens a second tab."""
 
-    def __init__(self, configuration: dict[str, Any]) -> None:
-        self._roots: list[tuple[str, str]] = []
+    def __init__(self, configuration: Message, client: Client) -> None:
+        self._client = client
+        self._roots = Roots()
         for mapping in configuration.get("pathMappings") or ():
-            self.add(mapping["localRoot"], mapping["remoteRoot"])
-        self._workspace = configuration.get("workspaceFolder")
-        self._spellings: dict[str, str] = {}
+            self._roots.add(mapping["localRoot"], os.path.realpath(mapping["remoteRoot"]))
+        workspace = configuration.get("workspaceFolder")
+        is_here = isinstance(workspace, str) and os.path.isdir(workspace)
+        self._workspace = Roots([(str(workspace), os.path.realpath(str(workspace)))] if is_here else [])
+        self._spellings: dict[str, str | None] = {}
+        self._references: dict[str, int] = {}
 
-    def add(self, editors_root: str, jobs_root: str) -> None:
-        self._roots.append((editors_root.rstrip("/\\"), os.path.realpath(jobs_root).rstrip("/")))
+    async def to_job(self, source: Message) -> str:
+        for file, reference in self._references.items():
+            if reference == source.get("sourceReference"):
+                return file
+        path = source.get("path") or source.get("name", "")
+        file = await self._client.jobs_path(self._roots.to_job(path) or path)
+        self._spellings[file] = path
+        return file
 
-    def to_job(self, path: str) -> str:
-        translated = path
-        for editors_root, jobs_root in sorted(self._roots, key=lambda roots: -len(roots[0])):
-            rest = _below(_comparable(path), _comparable(editors_root))
-            if rest is not None:
-                translated = jobs_root + rest
-                break
-        self._spellings[os.path.realpath(translated)] = path
-        return translated
-
-    def to_editor(self, path: str) -> str:
-        if path in self._spellings:
-            return self._spellings[path]
-        roots = sorted(self._roots, key=lambda roots: -len(roots[1]))
-        if isinstance(self._workspace, str) and os.path.isdir(self._workspace):
-            roots.append((self._workspace.rstrip("/"), os.path.realpath(self._workspace).rstrip("/")))
-        for editors_root, jobs_root in roots:
-            rest = _below(path, jobs_root)
-            if rest is not None:
-                return editors_root + (rest.replace("/", "\\") if _is_windows(editors_root) else rest)
-        return path
-
-
-def _is_windows(path: str) -> bool:
-    return path[1:2] == ":" or path.startswith("\\\\")
-
-
-def _comparable(path: str) -> str:
-    return path[0].lower() + path[1:].replace("\\", "/") if _is_windows(path) else path
-
-
-def _below(path: str, root: str) -> str | None:
-    return path[len(root) :] if path == root or path.startswith(root + "/") else None
+    async def to_editor(self, file: str) -> Message:
+        """A file that the editor cannot open gets a reference, by which it asks us for the text."""
+        if file not in self._spellings:
+            users = await self._client.users_path(file)
+            mapped = self._roots.to_user(users or file)
+            self._spellings[file] = mapped or (users and (self._workspace.to_user(users) or users))
+        source: Message = {"name": os.path.basename(file), "path": self._spellings[file] or file}
+        if self._spellings[file] is None:
+            source["sourceReference"] = self._references.setdefault(file, len(self._references) + 1)
+        return source

@@ -7,6 +7,7 @@ import json
 from itertools import count
 from typing import Any
 
+from rankdbg.errors import RankdbgError
 from rankdbg.wire.framing import MAX_MESSAGE_BYTES, Message, ProtocolError, parse_object
 
 
@@ -15,6 +16,7 @@ class Connection:
         self._reader = reader
         self._writer = writer
         self._seq = count(1)
+        self._asked: dict[object, asyncio.Future[Message]] = {}
 
     async def receive(self) -> Message | None:
         """None when the editor has gone. Raises ProtocolError."""
@@ -25,6 +27,20 @@ class Connection:
             return None
         except asyncio.LimitOverrunError:
             raise ProtocolError("a header does not end") from None
+
+    async def request(self, command: str, /, **arguments: Any) -> None:
+        """Ask the editor for something. Somebody must be passing its responses to `settle`."""
+        seq = self._send({"type": "request", "command": command, "arguments": arguments})
+        self._asked[seq] = asyncio.get_running_loop().create_future()
+        response = await self._asked[seq]
+        if not response.get("success"):
+            raise RankdbgError(f"The editor refused `{command}`: {response.get('message')}")
+
+    def settle(self, response: Message | None) -> None:
+        """None stands for all the responses that will never come."""
+        for seq, asked in self._asked.items():
+            if not asked.done() and (response is None or response.get("request_seq") == seq):
+                asked.set_result(response or {"message": "it has gone."})
 
     def respond(self, request: Message, body: Message | None = None) -> None:
         self._send({**_response_to(request), "success": True, "body": body or {}})
@@ -40,10 +56,12 @@ class Connection:
     async def close(self) -> None:
         self._writer.close()
 
-    def _send(self, message: Message) -> None:
-        data = json.dumps({"seq": next(self._seq), **message}).encode()
+    def _send(self, message: Message) -> int:
+        seq = next(self._seq)
+        data = json.dumps({"seq": seq, **message}).encode()
         if not self._writer.is_closing():
             self._writer.write(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
+        return seq
 
 
 def _response_to(request: Message) -> Message:

@@ -12,7 +12,7 @@ from rankdbg.core import views
 from rankdbg.core.model import RefusedError, Thread
 from rankdbg.core.session import GRACE_SECONDS, Phase
 from rankdbg.errors import RankdbgError
-from rankdbg.hub import silence, sources
+from rankdbg.hub import silence
 from rankdbg.hub.hub import Hub
 from rankdbg.hub.questions import Answer
 from rankdbg.wire import ranksets
@@ -20,6 +20,7 @@ from rankdbg.wire.framing import Message
 from rankdbg.wire.link import Link
 from rankdbg.wire.messages import BreakpointSpec, StepOrder
 
+HELD = "waiting for an editor"
 _ANSWER_SECONDS = 3.0
 _ANSWER_SECONDS_FOR_USERS_CODE = 30.0
 _RUNS_USERS_CODE = (
@@ -86,7 +87,7 @@ class Api:
         return {
             "id": self._hub.job_id,
             "command": shlex.join(self._hub.command),
-            "state": "waiting for an editor" if session.options.held else state,
+            "state": HELD if session.options.held else state,
             "ranks": len(session.roster.live_ranks()),
         }
 
@@ -125,15 +126,23 @@ class Api:
     def do_narrow(self, ranks: str) -> None:
         self._session.narrow(ranksets.parse_or_all(ranks))
 
-    def do_source(self, file: str) -> str:
-        return sources.read(file)
+    async def do_source(self, file: str) -> str:
+        return await self._hub.files.read(file)
+
+    async def do_jobs_path(self, path: str) -> str:
+        return await self._hub.files.jobs_path(path)
+
+    async def do_users_path(self, file: str) -> str | None:
+        return await self._hub.files.users_path(file)
 
     def do_breakpoints(self) -> list[ListedBreakpoint]:
         points = self._session.breakpoints.all()
         return [{"spec": point.spec, "hits": point.hits} for point in points if not point.is_spent]
 
-    def do_add_breakpoint(self, spec: BreakpointSpec) -> BreakpointSpec:
-        return self._session.breakpoints.add(sources.check(spec), self._number)
+    async def do_add_breakpoint(self, spec: BreakpointSpec) -> BreakpointSpec:
+        spec = self._session.breakpoints.add(await self._hub.files.complete(spec), self._number)
+        self._hub.advance()
+        return spec
 
     def do_remove_breakpoints(self, ids: list[int]) -> None:
         self._session.breakpoints.remove_where(lambda point: point.spec["id"] in ids)

@@ -8,15 +8,13 @@ from itertools import count
 from typing import Any, cast
 
 from rankdbg.core.views import Status
-from rankdbg.errors import RankdbgError, UsageError
+from rankdbg.errors import RankdbgError
 from rankdbg.hub import registry
 from rankdbg.hub.api import JobSummary, ListedBreakpoint
 from rankdbg.hub.questions import Answer
 from rankdbg.wire.framing import Message
 from rankdbg.wire.link import Link
 from rankdbg.wire.messages import BreakpointSpec, StepOrder
-
-_DESCRIBE_SECONDS = 3.0
 
 
 class JobEndedError(RankdbgError):
@@ -94,6 +92,12 @@ class Client:
     async def source(self, file: str) -> str:
         return cast(str, await self._call("source", file=file))
 
+    async def jobs_path(self, path: str) -> str:
+        return cast(str, await self._call("jobs_path", path=path))
+
+    async def users_path(self, file: str) -> str | None:
+        return cast("str | None", await self._call("users_path", file=file))
+
     async def breakpoints(self) -> list[ListedBreakpoint]:
         return cast(list[ListedBreakpoint], await self._call("breakpoints"))
 
@@ -162,39 +166,3 @@ class Client:
             self._halted.clear()
         for listener in list(self.listeners):
             listener(event)
-
-
-async def list_jobs() -> list[JobSummary]:
-    found = await asyncio.gather(*map(_describe, registry.folders()))
-    return [job for job in found if job is not None]
-
-
-async def find_job(wanted: str | None) -> registry.JobFolder:
-    jobs = await list_jobs()
-    matching = [job for job in jobs if wanted in (None, job["id"])]
-    if len(matching) == 1:
-        return registry.JobFolder(registry.root() / matching[0]["id"])
-    if not jobs:
-        raise UsageError("You have no job running under rankdbg.", "Start one with `rankdbg run -- COMMAND`.")
-    ids = ", ".join(job["id"] for job in jobs)
-    raise UsageError(
-        f"There is no job {wanted}." if wanted else "You have several jobs.", f"Name one of: {ids}."
-    )
-
-
-async def _describe(folder: registry.JobFolder) -> JobSummary | None:
-    try:
-        client = await Client.connect(folder)
-    except ConnectionRefusedError:  # its hub was killed
-        folder.remove()
-        return None
-    except OSError:
-        return None
-    try:
-        return await asyncio.wait_for(client.describe(), _DESCRIBE_SECONDS)
-    except JobEndedError:
-        return None
-    except asyncio.TimeoutError:
-        return {"id": folder.id, "command": "", "state": "not answering", "ranks": 0}
-    finally:
-        await client.close()

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rankdbg.core import views
+from rankdbg.core.loading import Loading
 from rankdbg.core.model import Notice, Send
 from rankdbg.core.session import Options, Session
+from rankdbg.hub.files import Files
 from rankdbg.hub.questions import Questions
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
@@ -27,9 +29,10 @@ class Outcome:
 
 
 class Hub:
-    def __init__(self, job_id: str, command: list[str], options: Options) -> None:
+    def __init__(self, job_id: str, command: list[str], options: Options, files: Files) -> None:
         self.job_id = job_id
         self.command = command
+        self.files = files
         self.session = Session(options, time.monotonic)
         self.questions = Questions(self._to_agents)
         self.front_ends: set[Link] = set()
@@ -38,6 +41,7 @@ class Hub:
         self._loop = asyncio.get_running_loop()
         self._relays: dict[str, Link] = {}
         self._noted: set[str] = set()
+        self._loading = Loading()
         self._next_advance: asyncio.Handle | None = None
         self._timer: asyncio.Handle | None = None
 
@@ -66,13 +70,19 @@ class Hub:
             spec = point.spec
             if point.hits == 0 and not spec.get("log_message"):
                 place = spec["function"] if "function" in spec else f"{spec['file']}:{spec['line']}"
-                self.note_once(f"The breakpoint at {place} never stopped the job.")
+                self.note_once(
+                    f"The breakpoint at {place} never stopped the job.{self._loading.excuse(spec)}"
+                )
+
+    def release_hold(self) -> None:
+        """The editor that the job waits for will not come."""
+        self.session.options.held = False
+        self.advance()
 
     def let_go(self) -> None:
         """Detach every front end, so that nothing holds the job."""
-        self.session.options.held = False
         self.session.detach_all()
-        self.advance()
+        self.release_hold()
 
     def to_relays(self, kind: str, **fields: Any) -> None:
         for relay in self._relays.values():
@@ -132,6 +142,9 @@ class Hub:
             self.questions.on_reply(process_id, message)
         elif kind == "note":
             self.note_once(message["text"])
+        elif kind == "files":
+            for warning in self._loading.learn(message["files"]):
+                self.note_once(warning)
         elif kind == "may-i":
             self.questions.on_intent(process_id, message)
         elif kind == "log":

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from rankdbg.core.model import Process, Thread
 from rankdbg.core.session import Phase
 from rankdbg.errors import RankdbgError
-from rankdbg.hub import sources
 from rankdbg.hub.questions import SILENT, Answer
 from rankdbg.wire import mpicalls
 from rankdbg.wire.messages import Frame
@@ -50,16 +49,16 @@ async def watch(hub: Hub) -> None:
             ]
             for rank, answer in zip(silent, await _from_outside(hub, silent), strict=True):
                 if answer.get("result"):
-                    _note_mpi_wait(hub, rank.process, answer["result"])
+                    await _note_mpi_wait(hub, rank.process, answer["result"])
 
 
 async def _from_outside(hub: Hub, threads: list[Thread]) -> list[Answer]:
     return await hub.questions.ask(threads, "stack_from_outside", {}, _OUTSIDE_SECONDS)
 
 
-def _note_mpi_wait(hub: Hub, rank: Process, frames: list[Frame]) -> None:
+async def _note_mpi_wait(hub: Hub, rank: Process, frames: list[Frame]) -> None:
     with contextlib.suppress(RankdbgError, IndexError):
-        line = sources.read(frames[0]["file"]).split("\n")[frames[0]["line"] - 1]
+        line = (await hub.files.read(frames[0]["file"])).split("\n")[frames[0]["line"] - 1]
         wait = mpicalls.wait_in(line, next((frame for frame in frames if not frame["library"]), frames[0]))
         if wait is not None and rank.alive and not rank.stops:
             rank.wait = wait

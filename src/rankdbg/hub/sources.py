@@ -32,7 +32,7 @@ def read(path: str) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def check(wanted: BreakpointSpec) -> BreakpointSpec:
+def check(wanted: BreakpointSpec, text: str) -> BreakpointSpec:
     """Complete a breakpoint, moving it to the next line with code. Raises UsageError."""
     _check_conditions(wanted)
     if "function" in wanted:
@@ -41,8 +41,7 @@ def check(wanted: BreakpointSpec) -> BreakpointSpec:
                 f"{wanted['function']!r} is not a function's name.", "Write it as module.function."
             )
         return wanted
-    path = os.path.realpath(wanted["file"])
-    return {**wanted, "file": path, **_locate(read(path), path, wanted["line"])}
+    return {**wanted, **_locate(text, wanted["file"], wanted["line"])}
 
 
 def _check_conditions(spec: BreakpointSpec) -> None:

@@ -16,7 +16,7 @@ _RUN_RELAY = "import sys; sys.path.append(sys.argv[2]); from rankdbg.relay.main 
 
 
 async def start(
-    command: list[str], folder: Path, terminal: tuple[int, int] | None
+    command: list[str], env: dict[str, str | None], folder: Path, terminal: tuple[int, int] | None
 ) -> tuple[Link, subprocess.Popen[bytes]]:
     """With `terminal` (columns, rows), the job gets a terminal of its own. Without, it shares our streams."""
     if sys.platform != "linux":
@@ -35,6 +35,7 @@ async def start(
         {
             "type": "start",
             "command": command,
+            "env": env,
             "folder": str(folder),
             "terminal": terminal,
             "py_spy": str(Path(sysconfig.get_path("scripts"), "py-spy")),

@@ -63,7 +63,10 @@ class Relay:
         tree.adopt_orphans()
         command = Command(
             order["command"],
-            injection.environment_with_agent(os.environ, socket_path),
+            injection.environment_with_agent(
+                {name: value for name, value in {**os.environ, **order["env"]}.items() if value is not None},
+                socket_path,
+            ),
             self._terminal.slave if self._terminal else None,
         )
         searching = asyncio.ensure_future(self._look_for_missed_pythons())

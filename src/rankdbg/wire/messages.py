@@ -53,6 +53,15 @@ class BreakpointSpec(TypedDict, total=False):
     temporary: bool
 
 
+class FileState(TypedDict):
+    """What a process has made of a file that holds a breakpoint."""
+
+    is_loaded: bool
+    has_changed: bool
+    namesake: str  # a file of the same name that it has loaded instead
+    is_a_copy: bool  # the namesake has much the same text
+
+
 class Settings(TypedDict):
     """All that the hub wants of every agent. Each new one replaces the last."""
 
@@ -66,6 +75,8 @@ class Settings(TypedDict):
     just_my_code: bool
     stop_on_entry: bool
     keep_timeouts: bool
+    pycharm: str  # the Debug Server that takes the rank in `ranks`
+    roots: list[tuple[str, str]]  # for PyCharm: its folders, and ours
 
 
 class Wait(TypedDict):

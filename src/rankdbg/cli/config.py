@@ -1,0 +1,54 @@
+"""`rankdbg config`: from a command to the editor's entries."""
+
+from __future__ import annotations
+
+from rankdbg.cli.options import RunOptions
+from rankdbg.ide import plan as plans
+from rankdbg.ide import pycharm, vscode
+from rankdbg.ide.plan import Job, Plan
+from rankdbg.prompt.screen import Screen
+from rankdbg.rehearsal import scripts
+from rankdbg.rehearsal.rehearse import require_runnable
+
+
+def plan_for(command: list[str], options: RunOptions, plain: bool) -> Plan:
+    require_runnable(command)
+    job = Job(command, options.words())
+    plan = plans.flattened(job) if plain else plans.as_it_is(job)
+    script = scripts.named_in(command)
+    if script is not None and plan.needs_rankdbg and (flaw := scripts.flaw_of(script)):
+        plan.notes.append(flaw)
+    plan.notes += plans.secret_warnings(plan)
+    return plan
+
+
+def for_vscode(plan: Plan, options: RunOptions, prints: bool, replace: bool) -> None:
+    entries = vscode.entries_for(plan, options.listen)
+    if prints:
+        print(vscode.as_strict_json(entries))
+        _say(plan.notes)
+    else:
+        _say(
+            [
+                *vscode.save(entries, replace),
+                *plan.notes,
+                "Choose the entry under Run and Debug, and press F5.",
+            ]
+        )
+
+
+def for_pycharm(plan: Plan, options: RunOptions, prints: bool, replace: bool) -> None:
+    configurations = pycharm.configurations_for(plan, options.listen)
+    if prints:
+        print(pycharm.as_xml(*configurations), end="")
+        _say(plan.notes)
+        return
+    _say([*(pycharm.save(each, replace) for each in configurations), *plan.notes])
+    if plan.needs_rankdbg and options.pycharm is None:
+        _say(["Run the job's entry (do not debug it), then debug the attach entry."])
+
+
+def _say(sentences: list[str]) -> None:
+    screen = Screen()
+    for sentence in sentences:
+        screen.note(sentence)

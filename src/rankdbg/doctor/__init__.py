@@ -1,0 +1,1 @@
+"""Checks an environment, and says how to fix what it finds."""

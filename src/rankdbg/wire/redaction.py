@@ -1,0 +1,32 @@
+"""Recognises secrets, which must not reach a file that people share."""
+
+from __future__ import annotations
+
+import re
+
+_NAME = r"(?:^|[^a-z])(?:token|secret|passw(?:or)?d|pass|credentials?|(?:api|access|private|secret)[_-]?key)"
+_SECRET_NAME = re.compile(_NAME + r"(?:_id)?$", re.IGNORECASE)
+_MODEL_TOKEN = re.compile(
+    r"(?:pad|eos|bos|unk|sep|cls|mask|image|start|end|stop|per|max)[_-]token", re.IGNORECASE
+)
+_SECRET_VALUE = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16}|xox[bap]-[\w-]{10,})"
+    r"|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)"
+)
+
+
+def is_secret(name: str, value: str) -> bool:
+    is_named_so = _SECRET_NAME.search(name) and not _MODEL_TOKEN.search(name)
+    return bool(value and (is_named_so or _SECRET_VALUE.search(value)))
+
+
+def secret_arguments(words: list[str]) -> dict[int, str]:
+    """The places of the words that hold a secret, each with the name of its option or variable."""
+    found = {}
+    for place, (before, word) in enumerate(zip(["", *words], words)):
+        name, equals, value = word.partition("=")
+        if equals and is_secret(name, value):
+            found[place] = name
+        elif is_secret(before if before.startswith("-") and not word.startswith("-") else "", word):
+            found[place] = before if before.startswith("-") else "an argument"
+    return found
