@@ -1,12 +1,15 @@
 """A DAP client that behaves as editors do."""
 
 import contextlib
+import io
 import json
 import socket
+import subprocess
+import sys
 import threading
 from itertools import count
 
-from support.sandbox import PATIENCE
+from support.sandbox import PATIENCE, RANKDBG
 
 
 class RefusedError(Exception):
@@ -73,13 +76,13 @@ class Editor:
         response = self.take(lambda message: message.get("request_seq") == seq)
         if not response["success"]:
             raise RefusedError(response["message"])
-        return response["body"]
+        return response.get("body")
 
     def request(self, command, /, **arguments):
         return self.response(self.send(command, **arguments))
 
     def event(self, name, fits=lambda body: True):
-        return self.take(lambda message: message.get("event") == name and fits(message["body"]))["body"]
+        return self.take(lambda each: each.get("event") == name and fits(each.get("body"))).get("body")
 
     def output(self, part):
         return self.event("output", lambda body: part in body["output"])["output"]
@@ -164,3 +167,37 @@ def listen(box, command, *options, env=None, **configuration):
     """Start a job under `--listen`, and attach an editor."""
     run = box.start("run", "--listen", "0", *options, "--", *command, env=env)
     return run, connect_to(box, run, **configuration)
+
+
+def adapter(box, command=(RANKDBG, "dap"), **options):
+    """An editor that has started the adapter itself."""
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        **{"env": box.env, "cwd": "/", **options},
+    )
+    box.cleanups.callback(process.wait, PATIENCE)
+    box.cleanups.callback(process.stdin.close)
+    editor = Editor(io.BufferedReader(process.stdout), process.stdin.write, process.stdin.close)
+    editor.process = process
+    return editor
+
+
+def launch(box, editor=None, **entry):
+    """Launch an entry with the fields that VS Code adds. `editor.run` is the terminal's process."""
+    editor = editor or adapter(box)
+    editor.initialize(supportsRunInTerminalRequest=True)
+    added = {"python": sys.executable, "console": "integratedTerminal", "envFile": str(box.folder / ".env")}
+    entry = {"cwd": str(box.folder), "workspaceFolder": str(box.folder), **added, **entry}
+    seq = editor.send("launch", **entry)
+    asked = editor.take(lambda message: message["type"] == "request" or message.get("request_seq") == seq)
+    if asked["type"] == "request":
+        editor.run = box.spawn(asked["arguments"]["args"], cwd=asked["arguments"]["cwd"])
+        editor.write({"type": "response", "request_seq": asked["seq"], "success": True, "body": {}})
+        editor.response(seq)
+    elif not asked["success"]:
+        raise RefusedError(asked["message"])
+    editor.event("initialized")
+    return editor

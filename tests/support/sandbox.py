@@ -217,3 +217,24 @@ class Sandbox:
     def show_output(self):
         for run in self._runs:
             print(run.process.args, run.stdout.text, run.stderr.text, sep="\n")
+
+
+ODD_WORDS = [
+    "",
+    "a b",
+    "it's",
+    'say "hi"',
+    "${model.name}",
+    "${env:HOME}",
+    "$HOME",
+    "`id`",
+    "a&b<c>",
+    "模型",
+    "*",
+    "\\",
+]
+
+
+def starts_in(output):
+    """What each run of started.py has printed."""
+    return [json.loads(line) for line in re.findall(r"STARTED (.*)", output)]

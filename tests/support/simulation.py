@@ -49,7 +49,9 @@ class Simulation:
         self.session.on_message(process, {"type": kind, **fields})
         self.advance()
 
-    def stop(self, process, line, reason="breakpoint", done=0, thread=0, fatal=False, breakpoints=(), text=""):
+    def stop(
+        self, process, line, reason="breakpoint", done=0, thread=0, fatal=False, breakpoints=(), text=""
+    ):
         fields = {"name": "", "text": text, "progress": {"world": done}, "breakpoints": breakpoints}
         self.say(process, "stopped", thread=thread, reason=reason, place=place(line), fatal=fatal, **fields)
 

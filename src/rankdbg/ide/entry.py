@@ -13,7 +13,7 @@ from dotenv import dotenv_values
 
 from rankdbg.errors import UsageError
 from rankdbg.ide.launchjson import Entry
-from rankdbg.ide.vscode import NOTHING
+from rankdbg.ide.vscode import DOLLAR
 from rankdbg.rehearsal.launches import is_python
 
 
@@ -81,8 +81,7 @@ def _words(entry: Entry, key: str, split: bool = True) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    """Other editors than VS Code read launch.json too, and may not know its variables."""
-    return str(value).lower() if isinstance(value, bool) else str(value).replace(NOTHING, "")
+    return str(value).lower() if isinstance(value, bool) else str(value).replace(DOLLAR, "$")
 
 
 def _env_file(path: str) -> dict[str, str | None]:

@@ -21,25 +21,27 @@ SHIM = Path(".vscode", "rankdbg_adapter.py")
 _ADAPTER = {"debugAdapterPath": "${workspaceFolder}/" + SHIM.as_posix()}
 # VS Code leaves other names alone, Hydra's ${model.name} and ${oc.env:HOME} among them.
 _VARIABLE = re.compile(
-    r"\$(?=\{(?:(?:env|config|command|input|extensionInstallFolder)(?::|\})|(?:workspace(?:Root|Folder)\w*|cwd|userHome"
+    r"\$(?=\{(?:(?:env|config|command|input|extensionInstallFolder)(?::|\})|(?:workspace(?:Root|Folder)\w*|cwd|userHome|dollar"
     r"|lineNumber|columnNumber|selectedText|relativeFile(?:Dirname)?|exec(?:Path|InstallFolder)|pathSeparator|/"
     r"|file(?:WorkspaceFolder\w*|Dirname\w*|Extname|Basename\w*)?)[:}]))"
 )
-NOTHING = "${env:RANKDBG_NOTHING}"
+# VS Code has no escape for its variables. It leaves this one alone, and our adapter reads it as `$`.
+DOLLAR = "${dollar}"
+# With no adapter of ours: VS Code expands an entry twice, and each time one unset variable drops out.
+_DOLLAR_AFTER_TWO_ROUNDS = "$$${env:_UNSET_1}{env:_UNSET_2}"
 
 
 def entries_for(plan: Plan, port: int | None) -> list[Entry]:
     entries = [
         {"name": name, "type": "debugpy", "request": "launch"}
-        | _as_text(_job(entry) if isinstance(entry, Job) else _flat(entry))
-        | (_ADAPTER if isinstance(entry, Job) else {"cwd": _from_the_workspace(entry.cwd)})
+        | (_job(entry) if isinstance(entry, Job) else _flat(entry))
         for name, entry in plan.entries.items()
     ]
     return [*entries, _attach_entry(port)] if plan.needs_rankdbg else entries
 
 
 def _job(job: Job) -> Entry:
-    return {"command": job.command, "options": job.options}
+    return {**_ADAPTER, **_as_text({"command": job.command, "options": job.options}, DOLLAR)}
 
 
 def _flat(launch: Launch) -> Entry:
@@ -52,7 +54,7 @@ def _flat(launch: Launch) -> Entry:
     # On its way to a terminal, VS Code leaves these unquoted for the shell.
     if any(word in ("<", ">") or re.search(r"[\t\n\r]|^~", word) for word in launch.args):
         entry["console"] = "internalConsole"
-    return entry
+    return {**_as_text(entry), "cwd": _from_the_workspace(launch.cwd)}
 
 
 def _attach_entry(port: int | None) -> Entry:
@@ -67,13 +69,12 @@ def _attach_entry(port: int | None) -> Entry:
     return {"name": "Attach to a rankdbg job", **start, **_ADAPTER, "listen": {"port": 0}}
 
 
-def _as_text(value: Any) -> Any:
-    """VS Code has no escape for its variables. An empty one after the dollar sign does the job."""
+def _as_text(value: Any, dollar: str = _DOLLAR_AFTER_TWO_ROUNDS) -> Any:
     if isinstance(value, dict):
-        return {key: _as_text(each) for key, each in value.items()}
+        return {key: _as_text(each, dollar) for key, each in value.items()}
     if isinstance(value, list):
-        return [_as_text(each) for each in value]
-    return _VARIABLE.sub(lambda _: "$" + NOTHING, value) if isinstance(value, str) else value
+        return [_as_text(each, dollar) for each in value]
+    return _VARIABLE.sub(lambda _: dollar, value) if isinstance(value, str) else value
 
 
 def _from_the_workspace(folder: str) -> str:

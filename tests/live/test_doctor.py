@@ -1,0 +1,77 @@
+"""`rankdbg doctor`."""
+
+import json
+import socket
+
+import pytest
+
+from support.sandbox import free_port
+
+NVIDIA_SMI = """
+    #!/bin/sh
+    printf '%s, GPU-%s, A100\\n' 0 aa 1 bb 2 cc
+"""
+
+
+def examine(box, *prefix, **env):
+    run = box.rankdbg("doctor", "--json", "--", *prefix, env={"MASTER_PORT": str(free_port()), **env})
+    checks = json.loads(run.out)["checks"]
+    assert run.status == any(check["status"] == "fail" for check in checks)
+    assert all(check["fix"] for check in checks if check["status"] != "ok")
+    return checks
+
+
+def named(checks, name):
+    return [(check["status"], check["message"]) for check in checks if check["name"] == name]
+
+
+def with_program(box, name, source):
+    box.write(source, f"bin/{name}").path.chmod(0o755)
+    return f"{box.folder}/bin:{box.env['PATH']}"
+
+
+def test_a_sound_environment_passes(box):
+    checks = examine(box)
+    assert {check["host"] for check in checks} == {socket.gethostname()}
+    assert [named(checks, name)[0][0] for name in ("agent", "torch", "port")] == ["ok"] * 3
+    assert "gloo" in named(checks, "torch")[0][1]
+
+
+def test_a_scripts_gpus_ranks_and_port_are_checked_without_running_it(box):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        launch = f"torchrun --nproc_per_node 4 --master_port {busy.getsockname()[1]} t.py"
+        box.write(f"touch made\nCUDA_VISIBLE_DEVICES=2,0 {launch}", "go.sh")
+        checks = examine(box, "bash", "go.sh", PATH=with_program(box, "nvidia-smi", NVIDIA_SMI))
+    assert named(checks, "gpus") == [("ok", "cuda:0 is GPU 2 (A100); cuda:1 is GPU 0 (A100).")]
+    assert named(checks, "ranks") == [("fail", "The job starts 4 ranks here, and only 2 GPUs are visible.")]
+    assert named(checks, "port")[0][0] == "fail"
+    assert not (box.folder / "made").exists()
+
+
+def test_a_cleared_environment_keeps_the_agent_out(box):
+    checks = examine(box, "env", "-i", f"PATH={box.env['PATH']}")
+    assert named(checks, "agent")[0][0] == "fail"
+
+
+def test_a_prefix_that_does_not_run_is_a_failure(box):
+    assert named(examine(box, "false"), "start")[0][0] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("entry", "status", "part"),
+    [
+        ({"python": "/usr/bin/torchrun", "program": "train.py"}, "fail", "torchrun as its interpreter"),
+        ({"program": "${workspaceFolder}/Train.py"}, "fail", "letter case"),
+        ({"module": "torch.distributed.run", "args": ["gone.py"]}, "fail", "does not exist"),
+        ({"type": "python", "program": "train.py"}, "warn", "deprecated"),
+        ({"program": "${file}"}, "ok", "No flaw"),
+    ],
+)
+def test_entries_that_cannot_work_are_named(box, entry, status, part):
+    box.write("", "train.py")
+    box.write(
+        json.dumps({"configurations": [{"name": "it", "type": "debugpy", **entry}]}), ".vscode/launch.json"
+    )
+    found = named(examine(box, "true"), "launch.json")[0]
+    assert found[0] == status
+    assert part in found[1]
