@@ -40,5 +40,5 @@ $(VENV)/.test: $(VENV)/.base
 
 $(VENV)/.frameworks: $(VENV)/.test
 	$(PIP) setuptools wheel ninja
-	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation $(TORCH) deepspeed accelerate transformers peft mpi4py pydevd-pycharm
+	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation $(TORCH) deepspeed accelerate transformers peft datasets mpi4py pydevd-pycharm
 	touch $@

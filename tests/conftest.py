@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.lab import Lab
 from support.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,3 +28,19 @@ def box(tmp_path):
     sandbox.close()
     sandbox.show_output()  # pytest shows it if the test failed
     shutil.rmtree(runtime, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def lab():
+    hosts = Lab()
+    yield hosts
+    hosts.close()
+
+
+@pytest.fixture
+def login(lab):
+    """Like `box`, on the lab's login node, as a user who is not root."""
+    sandbox = lab.box()
+    yield sandbox
+    sandbox.close()
+    sandbox.show_output()

@@ -172,7 +172,7 @@ def listen(box, command, *options, env=None, **configuration):
 def adapter(box, command=(RANKDBG, "dap"), **options):
     """An editor that has started the adapter itself."""
     process = subprocess.Popen(
-        command,
+        [*box.prefix, *command],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,

@@ -152,6 +152,7 @@ class Sandbox:
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
         }
+        self.prefix = []  # what takes a command to the test host
         self._runs = []
         self.cleanups = contextlib.ExitStack()
 
@@ -174,9 +175,9 @@ class Sandbox:
         os.mkfifo(self.folder / name)
         return (self.folder / name).read_text
 
-    def spawn(self, command, env=None, **options):
+    def spawn(self, command, env=None, prefix=None, **options):
         process = subprocess.Popen(
-            list(map(str, command)),
+            list(map(str, [*(self.prefix if prefix is None else prefix), *command])),
             env={**self.env, **(env or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -35,6 +35,7 @@ class Simulation:
 
     def join(self, process, claim=None, parent=None, launcher=False, launch="1", name="worker 0"):
         hello = {
+            "host": "here",
             "pid": 1,
             "command": "job.py",
             "claim": claim and {"rank": claim[0], "size": claim[1]},

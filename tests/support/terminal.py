@@ -15,6 +15,7 @@ class Terminal:
         self._screen = pyte.Screen(_COLUMNS, _ROWS)
         self._stream = pyte.ByteStream(self._screen)
         self.raw = b""
+        program = [*map(str, box.prefix), *program]
         self.child = pexpect.spawn(
             program[0],
             [*program[1:], *map(str, arguments)],

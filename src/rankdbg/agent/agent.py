@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from sys import settrace  # by name, since pydevd replaces it with one that complains
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Callable
 
 from rankdbg.agent import pycharm, threads
 from rankdbg.agent.activity import fail_if_overdue
+from rankdbg.agent.nearby import Nearby
 from rankdbg.agent.standing import Standing
 from rankdbg.pytorch import dynamo
 from rankdbg.pytorch.oplog import oplog
@@ -18,27 +20,29 @@ from rankdbg.runtime.clock import clock
 from rankdbg.runtime.imports import when_imported
 from rankdbg.runtime.notes import notes, to_stderr
 from rankdbg.wire.framing import Message
-from rankdbg.wire.messages import MAIN_THREAD, Hello, Settings
+from rankdbg.wire.messages import MAIN_THREAD, OFFLINE, Hello, Settings
 
 if TYPE_CHECKING:
     from rankdbg.agent.debugger import Debugger
     from rankdbg.agent.requests import Requests
 
 _HUB_ANSWER_SECONDS = 10
+_FIRST_ANSWER_SECONDS = 40  # a node's relay may have to find its way first
 _TICK_SECONDS = 0.25
 _TICK_SECONDS_WHILE_PAUSED = 0.04
 
 
 class Agent:
-    def __init__(self, relay_path: str) -> None:
+    def __init__(self) -> None:
         self.standing = Standing()
         self.on_new_settings: list[Callable[[], None]] = []
-        self._relay_path = relay_path
+        self._nearby = Nearby()
         self._debugger: Debugger | None = None
         self._requests: Requests | None = None
         self._assigned = threading.Event()
         self._can_lift_timeouts = True
         self._exiting = False
+        self._is_cut_off = False
         # Held while this thread imports or calls torch: neither survives a fork or an exit halfway.
         self.busy = threading.RLock()
         notes.deliver = self._say
@@ -46,11 +50,11 @@ class Agent:
     def join(self, hello: Hello, is_first_line: Callable[[FrameType], bool] | None = None) -> None:
         """Introduce this process, and wait for its orders. Runs on the job's main thread."""
         standing = self.standing
-        standing.channel.connect(self._relay_path)
+        standing.channel.adopt(self._nearby.connect())
         standing.send({"type": "hello", **hello})
         if hello["launcher"]:
             return  # a launcher sends keep-alives, and is left entirely alone
-        deadline = time.monotonic() + _HUB_ANSWER_SECONDS
+        deadline = time.monotonic() + _FIRST_ANSWER_SECONDS
         while standing.channel.is_open and self._must_wait(deadline):
             self._receive(_TICK_SECONDS)
         wants_entry = standing.settings is not None and standing.settings["stop_on_entry"]
@@ -61,14 +65,16 @@ class Agent:
 
     def _must_wait(self, deadline: float) -> bool:
         settings = self.standing.settings
-        return time.monotonic() < deadline if settings is None else settings["held"]
+        if settings is None:
+            return time.monotonic() < deadline and not self._is_cut_off
+        return settings["held"]
 
     def declare_rank(self, rank: int, size: int) -> None:
         standing = self.standing
         self._assigned.clear()
         standing.send({"type": "declare", "claim": {"rank": rank, "size": size}})
         # A breakpoint on the very next line must already see the new rank.
-        if standing.channel.is_open and (standing.is_worker or standing.rank != rank):
+        if standing.settings is not None and (standing.is_worker or standing.rank != rank):
             self._assigned.wait(_HUB_ANSWER_SECONDS)
         self._hand_over_to_pycharm()
 
@@ -82,7 +88,7 @@ class Agent:
         pycharm.disconnect()
         self._assigned.clear()
         self.standing.send({"type": "launcher"})
-        if self.standing.channel.is_open:
+        if self.standing.settings is not None:
             self._assigned.wait(_HUB_ANSWER_SECONDS)
 
     def cannot_lift_timeouts(self) -> None:
@@ -143,7 +149,7 @@ class Agent:
             with self.busy, notes.shielded(f"Handling the hub's `{message.get('type')}`"):
                 if not self._exiting:
                     self._handle(message)
-        if not self.standing.channel.is_open and self.standing.settings is not None:
+        if not self.standing.channel.is_open and (self.standing.settings is not None or clock.is_paused):
             with self.busy, notes.shielded("Letting the job go"):
                 self._on_hub_lost()
 
@@ -169,6 +175,12 @@ class Agent:
             self._assigned.set()
         elif kind == "settings":
             self._on_settings(message["settings"])
+        elif kind == "cut-off":
+            self._is_cut_off = True
+            self._on_hub_lost()
+            clock.set_paused(message["paused"])
+            if message["cause"]:
+                to_stderr(message["cause"])
         elif kind == "resume":
             self.debugger().resume(message["thread"], message["step"])
         elif kind == "halt" and not self.standing.is_pycharms:
@@ -187,7 +199,9 @@ class Agent:
     def _on_settings(self, settings: Settings) -> None:
         before, self.standing.settings = self.standing.settings, settings
         clock.set_paused(settings["paused"])
-        if before is not None and before["epoch"] != settings["epoch"]:
+        if before is None and settings["offline"]:
+            os.environ.update(OFFLINE)  # here too, since not every launcher carries variables to other nodes
+        if before is None or before["epoch"] != settings["epoch"]:
             self.standing.activity.start_over()
             if self._requests is not None:
                 self._requests.forget_values()
@@ -219,7 +233,7 @@ class Agent:
         return self._requests
 
     def _say(self, text: str) -> None:
-        if self.standing.channel.is_open:
+        if self.standing.settings is not None:
             self.standing.send({"type": "note", "text": text})
         else:
             to_stderr(text)

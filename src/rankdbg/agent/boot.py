@@ -13,13 +13,15 @@ from rankdbg.agent.stop_points import StopPoints
 from rankdbg.pytorch import hooks as torch_hooks
 from rankdbg.runtime.imports import when_imported
 from rankdbg.runtime.patching import Function, wrap
-from rankdbg.wire.messages import RELAY_VARIABLE
+
+current: Agent | None = None  # for `doctor`
 
 
 def start() -> None:
+    global current
     if os.path.basename(identity.program()) == "rankdbg":
         return  # our own command, typed in a shell that the job opened
-    agent = Agent(os.environ[RELAY_VARIABLE])
+    agent = current = Agent()
     atexit.register(agent.prepare_for_exit)
     if identity.is_launcher():
         os.register_at_fork(after_in_child=agent.standing.channel.close)

@@ -10,8 +10,8 @@ from threading import RLock
 from typing import Mapping
 
 from rankdbg.wire.framing import Decoder, Message, ProtocolError, encode
+from rankdbg.wire.processes import peer_of
 
-_CONNECT_SECONDS = 10
 _PR_SET_PTRACER = 0x59616D61
 
 
@@ -28,24 +28,17 @@ class Channel:
     def is_open(self) -> bool:
         return self._socket is not None
 
-    def connect(self, path: str) -> None:
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            connection.settimeout(_CONNECT_SECONDS)
-            connection.connect(path)
-            connection.settimeout(None)
-        except OSError:
-            connection.close()
-            return
-        self._readable.register(connection, POLLIN)
-        self._socket = connection
+    def adopt(self, connection: socket.socket | None) -> None:
+        if connection is not None:
+            self._readable.register(connection, POLLIN)
+            self._socket = connection
 
     def let_the_relay_read_us(self) -> None:
         """Where ptrace is limited to ancestors, this admits the py-spy that the relay starts."""
         import ctypes
 
         if self._socket is not None:
-            relay_pid = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # the first field
+            relay_pid, _ = peer_of(self._socket)
             ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(relay_pid), 0, 0, 0)
 
     def send(self, message: Mapping[str, object]) -> None:

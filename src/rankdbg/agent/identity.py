@@ -71,6 +71,12 @@ def is_started_by_multiprocessing() -> bool:
 def claim_in(environment: Mapping[str, str]) -> Claim | None:
     for rank_variable, size_variable in _RANK_VARIABLES:
         rank, size = environment.get(rank_variable, ""), environment.get(size_variable, "")
+        if (
+            rank_variable == "SLURM_PROCID"
+            and "SLURM_JOB_ID" in environment
+            and "SLURM_STEP_ID" not in environment
+        ):
+            continue  # a batch script is task 0 too, and no rank
         if rank.isdecimal():
             return {"rank": int(rank), "size": int(size) if size.isdecimal() else 0}
     return None
@@ -78,6 +84,7 @@ def claim_in(environment: Mapping[str, str]) -> Claim | None:
 
 def hello(name: str = "", claim: Claim | None = None, launcher: bool = False) -> Hello:
     return {
+        "host": os.uname().nodename,
         "pid": os.getpid(),
         "command": program()[:200],
         "claim": claim or claim_in(os.environ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rankdbg.cli.options import RunOptions
+from rankdbg.errors import UsageError
 from rankdbg.ide import plan as plans
 from rankdbg.ide import pycharm, vscode
 from rankdbg.ide.plan import Job, Plan
@@ -12,7 +13,10 @@ from rankdbg.rehearsal.rehearse import require_runnable
 
 
 def plan_for(command: list[str], options: RunOptions, plain: bool) -> Plan:
-    require_runnable(command)
+    if not (options.is_far or options.cwd or options.modules or options.conda):
+        require_runnable(command)
+    elif plain:
+        raise UsageError("A flat entry runs here, in the editor's environment.", "Leave out --plain.")
     job = Job(command, options.words())
     plan = plans.flattened(job) if plain else plans.as_it_is(job)
     script = scripts.named_in(command)

@@ -12,6 +12,7 @@ from pathlib import Path
 from rankdbg.cli import run as run_command
 from rankdbg.cli.frontends import FrontEnds
 from rankdbg.cli.options import RunOptions
+from rankdbg.cli.plan import Plan
 from rankdbg.console.reply import text
 from rankdbg.errors import RankdbgError
 from rankdbg.prompt.screen import Screen
@@ -54,6 +55,6 @@ def run() -> int:
         os.chdir(folder)
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         try:
-            return run_command.run(run_command.Plan([sys.executable, *launch], options))
+            return run_command.run(Plan([sys.executable, *launch], options))
         finally:
             os.chdir(home)

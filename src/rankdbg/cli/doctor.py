@@ -9,14 +9,12 @@ from rich.console import Console
 from rich.table import Table
 
 from rankdbg.console.reply import text
-from rankdbg.doctor import survey
 from rankdbg.doctor.checks import Check
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 
 
-def run(prefix: list[str], as_json: bool) -> int:
-    checks = survey.examine(prefix)
+def report(checks: list[Check], as_json: bool) -> int:
     if as_json:
         print(json.dumps({"checks": [check._asdict() for check in checks]}))
     else:

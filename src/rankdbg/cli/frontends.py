@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from rankdbg.console import notices
 from rankdbg.dap import listener
 from rankdbg.errors import UsageError
+from rankdbg.hub import directory
 from rankdbg.hub.client import Client
-from rankdbg.hub.registry import JobFolder
 from rankdbg.prompt.screen import Screen
 
 
@@ -44,13 +44,15 @@ def _owns_a_terminal() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def watching(folder: JobFolder, screen: Screen, port: socket.socket | None) -> AsyncIterator[Client]:
+async def watching(
+    job: directory.Address, screen: Screen, port: socket.socket | None
+) -> AsyncIterator[Client]:
     """A client whose notices go to the terminal, with the editors' port open beside it."""
-    client = await Client.connect(folder)
+    client = await directory.connect(job)
     client.listeners.append(lambda event: screen.show(notices.describe(event)))
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
         if port is not None:
-            serving = listener.serving(port, lambda: Client.connect(folder), screen.note)
+            serving = listener.serving(port, lambda: directory.connect(job), screen.note)
             await stack.enter_async_context(serving)
         yield client

@@ -21,7 +21,7 @@ from rankdbg.hub.client import Client, JobEndedError
 from rankdbg.prompt.prompt import Prompt
 from rankdbg.prompt.screen import Screen
 
-_STOP_SECONDS = 15.0
+_STOP_SECONDS = 30.0
 
 
 async def show(as_json: bool) -> None:
@@ -31,15 +31,22 @@ async def show(as_json: bool) -> None:
     elif not jobs:
         Screen().note("You have no job running.")
     else:
-        table = Table("ID", "STATE", "RANKS", "COMMAND", box=None, pad_edge=False)
+        on_slurm = any(job["slurm"] for job in jobs)
+        table = Table("ID", *["SLURM"] * on_slurm, "STATE", "RANKS", "COMMAND", box=None, pad_edge=False)
         for job in jobs:
-            table.add_row(job["id"], job["state"], str(job["ranks"]), text(job["command"]))
+            table.add_row(
+                job["id"],
+                *[",".join(job["slurm"])] * on_slurm,
+                text(job["state"]),
+                str(job["ranks"]),
+                text(job["command"]),
+            )
         Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
 async def stop(wanted: str | None) -> None:
     folder = await directory.find(wanted)
-    client = await Client.connect(folder)
+    client = await directory.connect(folder)
     try:
         with contextlib.suppress(JobEndedError):
             await asyncio.wait_for(client.terminate(), _STOP_SECONDS)

@@ -6,7 +6,8 @@ import asyncio
 import os
 
 from rankdbg.cli.options import RunOptions
-from rankdbg.cli.run import Plan, Run
+from rankdbg.cli.plan import Plan
+from rankdbg.cli.run import Run
 from rankdbg.errors import RankdbgError
 from rankdbg.hub.hub import Hub
 from rankdbg.hub.registry import JobFolder
@@ -46,11 +47,11 @@ async def _run(socket: str) -> int:
 def _plan_for(order: Order) -> Plan:
     os.chdir(order["cwd"])
     options = RunOptions.from_words(order["options"])
-    if options.commands:
-        raise RankdbgError("An editor's entry cannot have -x.", 'Take it out of "options".')
-    env = {"PWD": order["cwd"], **order["env"]}
+    if options.commands or options.join:
+        raise RankdbgError("An editor's entry cannot have -x or --join.", 'Take it out of "options".')
+    env, folder = order["env"], os.path.dirname(order["python"])
     folders = (env.get("PATH") or os.environ.get("PATH", os.defpath)).split(os.pathsep)
-    if order["python_folder"] and order["python_folder"] not in folders:
+    if folder and folder not in folders and not (options.is_far or options.conda or options.modules):
         # As if the editor's interpreter had been activated, which is how a script finds its torchrun.
-        env["PATH"] = os.pathsep.join([order["python_folder"], *folders])
-    return Plan(order["command"], options, env, waits_for_editor=order["is_debugged"])
+        env["PATH"] = os.pathsep.join([folder, *folders])
+    return Plan(order["command"], options, env, order["is_debugged"], order["python"])

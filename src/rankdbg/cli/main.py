@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from rankdbg import __version__
-from rankdbg.cli.options import AsJson, Commands, Gather, Port, RunOptions, takes_run_options
+from rankdbg.cli.options import (
+    AsJson,
+    Commands,
+    Conda,
+    Container,
+    Cwd,
+    Gather,
+    Modules,
+    Port,
+    RunOptions,
+    Ssh,
+    Words,
+    takes_run_options,
+)
 from rankdbg.errors import RankdbgError, UsageError
 
 app = typer.Typer(
@@ -21,7 +34,9 @@ app = typer.Typer(
 # All that follows the command's first word is the command's own.
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
-Job = Annotated[str | None, typer.Argument(help="The id that `ps` shows. Not needed if you have one job.")]
+Job = Annotated[
+    str | None, typer.Argument(help="The id that `ps` shows, or Slurm's. Not needed if you have one job.")
+]
 Command = Annotated[list[str] | None, typer.Argument(metavar="[--] COMMAND...", show_default=False)]
 PrintsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -63,8 +78,9 @@ def _root(
 def run(options: RunOptions, command: Command = None) -> None:
     """Run a command with its Python processes under the debugger."""
     from rankdbg.cli import run
+    from rankdbg.cli.plan import Plan
 
-    raise typer.Exit(run.run(run.Plan(_needed(command, "run"), options)))
+    raise typer.Exit(run.run(Plan(_needed(command, "run"), options)))
 
 
 @app.command()
@@ -128,11 +144,25 @@ def config(
 def doctor(
     prefix: Annotated[list[str] | None, typer.Argument(metavar="[-- PREFIX...]", show_default=False)] = None,
     as_json: PrintsJson = False,
+    model: Annotated[
+        Words, typer.Option(metavar="NAME", help="It must load with no network. Repeatable.")
+    ] = None,
+    tokenizer: Annotated[Words, typer.Option(metavar="NAME", help="Likewise.")] = None,
+    dataset: Annotated[Words, typer.Option(metavar="NAME[:CONFIG]", help="Likewise.")] = None,
+    ssh: Ssh = None,
+    container: Container = None,
+    cwd: Cwd = None,
+    modules: Modules = None,
+    conda: Conda = None,
 ) -> None:
     """Check the environment: here, where PREFIX (`srun -N2`) runs, or as a launch script sets it up."""
-    from rankdbg.cli import doctor
+    from rankdbg.cli.doctor import report
+    from rankdbg.doctor import survey
 
-    raise typer.Exit(doctor.run(prefix or [], as_json))
+    where = RunOptions(ssh=ssh, container=container, cwd=cwd, modules=modules, conda=conda)
+    wanted = {"model": model, "tokenizer": tokenizer, "dataset": dataset}
+    loads = [(kind, name) for kind, names in wanted.items() for name in names or ()]
+    raise typer.Exit(report(survey.examine(prefix or [], where.words(), loads), as_json))
 
 
 @app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})

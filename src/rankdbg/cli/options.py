@@ -32,6 +32,15 @@ Port = Annotated[
 Gather = Annotated[float, _seconds("--gather", "With -x, how long a stop waits for the other ranks.")]
 
 
+Ssh = Annotated[str | None, _option("--ssh", metavar="HOST", says="Run there, through your own ssh.")]
+Container = Annotated[
+    str | None, _option("--container", metavar="NAME", says="Run in this Docker or Podman container.")
+]
+Cwd = Annotated[str | None, _option("--cwd", metavar="DIR", says="The folder to run in, there.")]
+Modules = Annotated[Words, _option("--module", metavar="NAME", says="`module load` it first. Repeatable.")]
+Conda = Annotated[str | None, _option("--conda", metavar="ENV", says="Activate this environment first.")]
+
+
 @dataclasses.dataclass
 class RunOptions:
     breakpoints: Annotated[
@@ -60,6 +69,20 @@ class RunOptions:
         bool,
         _option("--keep-timeouts", says="Leave the job's timeouts alone; a long pause may then fail it."),
     ] = False
+    ssh: Ssh = None
+    container: Container = None
+    cwd: Cwd = None
+    modules: Modules = None
+    conda: Conda = None
+    offline: Annotated[
+        bool, _option("--offline", says="Keep the Hugging Face libraries off the network.")
+    ] = False
+    ticket: Annotated[
+        str | None, _option("--ticket", metavar="FILE", says="Write what --join needs to this private file.")
+    ] = None
+    join: Annotated[
+        str | None, _option("--join", metavar="FILE", says="Add this node's ranks to the job of that ticket.")
+    ] = None
     maps: Annotated[
         Words,
         _option("--map", metavar="LOCAL=REMOTE", says="Your folder, and the job's copy of it. Repeatable."),
@@ -76,6 +99,13 @@ class RunOptions:
         for text in self.maps or ():
             if not all(text.partition("=")):
                 raise UsageError(f"--map cannot use {text!r}.", "Write LOCAL=REMOTE, as in .=/workspace.")
+        if self.join is not None:
+            allowed = ("join", "cwd", "modules", "conda", "offline")
+            for field in dataclasses.fields(self):
+                if field.name not in allowed and getattr(self, field.name) != field.default:
+                    raise UsageError(
+                        f"--join cannot have {_flag_of(field)}.", "Give it to the `run` that has --ticket."
+                    )
         if self.pycharm is not None:
             host, _, port = self.pycharm.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
@@ -85,10 +115,14 @@ class RunOptions:
             if self.breakpoints or self.stop_on_entry:
                 raise UsageError("With --pycharm, PyCharm decides where to stop.", "Set breakpoints there.")
 
+    @property
+    def is_far(self) -> bool:
+        return bool(self.ssh or self.container)
+
     def words(self) -> list[str]:
         words = []
         for field in dataclasses.fields(self):
-            flag, value = get_args(field.type)[1].default, getattr(self, field.name)
+            flag, value = _flag_of(field), getattr(self, field.name)
             if value is True:
                 words.append(flag)
             elif value != field.default:
@@ -107,6 +141,10 @@ class RunOptions:
                 raise
             raise UsageError(f'"options": {error.format_message()}', "See `rankdbg run --help`.") from None
         return options
+
+
+def _flag_of(field: "dataclasses.Field[Any]") -> str:
+    return str(get_args(field.type)[1].default)  # Typer keeps an option's first name there
 
 
 def _itself(options: RunOptions) -> RunOptions:

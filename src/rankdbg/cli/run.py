@@ -6,25 +6,22 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
 from typing import TextIO
 
 from rankdbg.cli import frontends
 from rankdbg.cli.frontends import FrontEnds
-from rankdbg.cli.options import RunOptions
+from rankdbg.cli.plan import Plan
 from rankdbg.console import locations, script
-from rankdbg.core.paths import Roots, is_windows
-from rankdbg.core.session import Options
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.hub import registry, server
 from rankdbg.hub.client import Client
-from rankdbg.hub.files import Files
+from rankdbg.hub.files import FarFiles, Files
 from rankdbg.hub.hub import Hub, Outcome
 from rankdbg.hub.registry import JobFolder
-from rankdbg.launch import local
+from rankdbg.hub.relays import FIRST, Relays
+from rankdbg.launch.launcher import Launcher
 from rankdbg.prompt import keyboard
 from rankdbg.prompt.prompt import Prompt
 from rankdbg.prompt.screen import Screen
@@ -37,15 +34,9 @@ _NO_RANK_JOINED = (
 )
 
 
-@dataclass
-class Plan:
-    command: list[str]
-    options: RunOptions
-    env: dict[str, str | None] = field(default_factory=dict)  # None takes a variable away
-    waits_for_editor: bool = False
-
-
 def run(plan: Plan) -> int:
+    if plan.options.join is not None:
+        plan.join(plan.options.join)
     return asyncio.run(Run(plan).to_the_end())
 
 
@@ -63,63 +54,73 @@ class Run:
         self._interrupts = 0
 
     async def to_the_end(self) -> int:
-        plan, roots = self._plan, _roots_in(self._plan.options.maps or [])
-        port = self._front_ends.bind()
+        plan, place = self._plan, self._plan.place
+        order, port, launcher = plan.for_the_relay(), self._front_ends.bind(), Launcher(place)
+        answers = _take_stdout() if self._front_ends.as_json else sys.stdout
         folder = registry.create()
         try:
-            self._hub = hub = Hub(folder.id, plan.command, self._session_options(roots), Files(roots))
-            hub.on_output = self._screen.job_output
-            for typed in plan.options.breakpoints or ():
-                hub.session.breakpoints.add(await self._read_breakpoint(typed), None)
-            outcome = await self._serve(folder, port)
+            relays = Relays(await launcher.start_relay(plan.command[0], self._has_prompt))
+            files = FarFiles(relays, place.name) if place.is_far else Files(relays)
+            self._hub = hub = Hub(folder.id, plan.command, plan.for_the_session(), relays, files)
+            hub.on_output, files.warn = self._show_output, hub.note_once
+            job = asyncio.create_task(hub.run(launcher.come_back))
+            async with server.serving(hub, folder), frontends.watching(folder, self._screen, port) as client:
+                await self._prepare(launcher, client)
+                order.update(id=folder.id, command=await self._command_for_there(launcher))
+                order.update(folder=None if place.is_far else str(folder.path))
+                relays.send(FIRST, {**order, "terminal": _size() if self._has_prompt else None})
+                self._serving_editor = self._editor and asyncio.create_task(self._editor(hub, folder))
+                await self._drive(client, answers)
+                outcome = await job
+                await client.ended.wait()
+            launcher.close(waits=not (self._has_prompt and outcome.left_running))
         finally:
+            launcher.close()
             folder.remove()
         self._sum_up(outcome)
         return outcome.status
 
-    def _session_options(self, roots: Roots) -> Options:
-        options = self._plan.options
-        return Options(
-            ranks=options.ranks,
-            held=self._plan.waits_for_editor or (options.listen is not None and not options.no_wait),
-            just_my_code=not options.libraries,
-            stop_on_entry=options.stop_on_entry,
-            keep_timeouts=options.keep_timeouts,
-            hold_seconds=options.hold,
-            pycharm=options.pycharm or "",
-            roots=list(roots.pairs),
-        )
+    async def _prepare(self, launcher: Launcher, client: Client) -> None:
+        plan, hub = self._plan, self._hub
+        await client.describe()  # now the hub's notes reach the screen
+        await hub.files.settle(plan.place.cwd, plan.maps, launcher.mounts)
+        hub.session.options.roots = list(hub.files.roots.pairs)
+        for typed in plan.options.breakpoints or ():
+            hub.session.breakpoints.add(await self._read_breakpoint(typed), None)
+        await self._attach(client)
+        self._handle_signals()
+
+    async def _command_for_there(self, launcher: Launcher) -> list[str]:
+        plan, hub = self._plan, self._hub
+        command = list(plan.command)
+        if plan.editors_python is not None and plan.place.is_far:
+            for place, word in enumerate(command):
+                if word == plan.editors_python:
+                    (exists,) = await hub.relays.ask_about_files("real", [word])
+                    command[place] = word if exists else launcher.python
+                elif os.path.isabs(word) and os.path.isfile(word):
+                    command[place] = await hub.files.jobs_path(word)
+        return command
+
+    def _show_output(self, stream: int, data: bytes) -> None:
+        if self._has_prompt:
+            self._screen.job_output(data)
+        else:
+            with contextlib.suppress(OSError), open(stream, "wb", closefd=False) as file:
+                file.write(data)
 
     async def _read_breakpoint(self, typed: str) -> BreakpointSpec:
         wanted, files = locations.parse(typed), self._hub.files
         if wanted.get("file") == "":
             raise UsageError(f"The breakpoint {typed!r} names no file.", "Write FILE:LINE.")
         if "file" in wanted:
-            wanted["file"] = await files.jobs_path(locations.find_file(wanted["file"]))
+            wanted["file"] = await locations.find_for_job(wanted["file"], files)
         spec = await files.complete(wanted)
         if spec.get("line") != wanted.get("line"):
             self._screen.note(
                 f"Line {wanted['line']} has no code, so the breakpoint is at line {spec['line']}."
             )
         return spec
-
-    async def _serve(self, folder: JobFolder, port: socket.socket | None) -> Outcome:
-        plan, hub = self._plan, self._hub
-        answers = _take_stdout() if self._front_ends.as_json else sys.stdout
-        async with server.serving(hub, folder), frontends.watching(folder, self._screen, port) as client:
-            await self._attach(client)
-            self._handle_signals()
-            link, relay = await local.start(
-                plan.command, plan.env, folder.path, _size() if self._has_prompt else None
-            )
-            job = asyncio.create_task(hub.run(link))
-            self._serving_editor = self._editor and asyncio.create_task(self._editor(hub, folder))
-            await self._drive(client, answers)
-            outcome = await job
-            await client.ended.wait()
-        if not (self._has_prompt and outcome.left_running):
-            relay.wait()
-        return outcome
 
     async def _attach(self, client: Client) -> None:
         options = self._plan.options
@@ -137,6 +138,8 @@ class Run:
 
     async def _drive(self, client: Client, answers: TextIO) -> None:
         front_ends = self._front_ends
+        if self._plan.place.is_far and not self._has_prompt:
+            keyboard.pass_on_stdin(self._type_into_job)
         try:
             if front_ends.commands:
                 await script.run(client, front_ends.commands, answers, front_ends.as_json)
@@ -152,14 +155,14 @@ class Run:
                 await client.ended.wait()
 
     def _type_into_job(self, data: bytes) -> None:
-        self._hub.to_relays("input", data=data.decode("latin-1"))
+        self._hub.relays.send(FIRST, {"type": "input", "data": data.decode("latin-1")})
 
     def _handle_signals(self) -> None:
         loop = asyncio.get_running_loop()
         handlers = {
             signal.SIGTERM: self._hub.terminate,
             signal.SIGINT: self._on_interrupt,
-            signal.SIGHUP: self._hub.terminate,
+            signal.SIGHUP: lambda: self._hub.terminate(spares_batch_jobs=True),  # they outlast a logout
         }
         for number, handler in handlers.items():
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -174,7 +177,9 @@ class Run:
             self._hub.terminate()
             return
         self._hub.let_go()
-        if self._has_prompt or not _terminal_sent_it_to_the_job():
+        if self._hub.allocations.jobs:
+            self._screen.note("Another Ctrl-C cancels the job.")
+        if self._has_prompt or self._plan.place.is_far or not _terminal_sent_it_to_the_job():
             self._hub.to_relays("signal", number=signal.SIGINT)
 
     def _sum_up(self, outcome: Outcome) -> None:
@@ -189,16 +194,6 @@ class Run:
             note("The job was ended.")
         elif not hub.session.roster.ever_had_a_rank:
             note(_NO_RANK_JOINED)
-
-
-def _roots_in(maps: list[str]) -> Roots:
-    roots = Roots()
-    for text in maps:
-        users, _, jobs = text.partition("=")
-        roots.add(
-            users if is_windows(users) else os.path.abspath(os.path.expanduser(users)), os.path.realpath(jobs)
-        )
-    return roots
 
 
 def _take_stdout() -> TextIO:

@@ -28,7 +28,7 @@ async def _read(context: Context, typed: str) -> BreakpointSpec:
                 known = await context.client.ask_one(
                     (await context.focused())["id"], "find_file", name=spec["file"]
                 )
-        spec["file"] = await context.client.jobs_path(locations.find_file(spec["file"], known))
+        spec["file"] = await locations.find_for_job(spec["file"], context.client, known)
     return spec
 
 

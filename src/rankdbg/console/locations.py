@@ -8,8 +8,9 @@ import re
 import sys
 from collections.abc import Iterator
 from itertools import islice
+from typing import Protocol
 
-from rankdbg.errors import UsageError
+from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.wire.messages import BreakpointSpec
 
 _FORMS = "Write FILE:LINE or module.function, then `if CONDITION` if you want one."
@@ -43,6 +44,25 @@ def parse(typed: str) -> BreakpointSpec:
 def spell(spec: BreakpointSpec, file: str) -> str:
     where = spec["function"] if "function" in spec else f"{file}:{spec['line']}"
     return where + (f" if {spec['condition']}" if spec.get("condition") else "")
+
+
+class JobsFiles(Protocol):
+    async def jobs_path(self, path: str) -> str: ...
+
+    async def source(self, file: str) -> str: ...
+
+
+async def find_for_job(name: str, files: JobsFiles, known_to_the_job: list[str] | None = None) -> str:
+    """The job's own name for the file, which may exist only where the job runs."""
+    try:
+        return await files.jobs_path(find_file(name, known_to_the_job))
+    except UsageError as not_here:
+        file = await files.jobs_path(name)
+        try:
+            await files.source(file)
+        except RankdbgError:
+            raise not_here from None
+        return file
 
 
 def find_file(name: str, known_to_the_job: list[str] | None = None) -> str:

@@ -42,6 +42,7 @@ class Stop:
 @dataclass(eq=False)
 class Process:
     id: str
+    host: str
     pid: int
     command: str
     name: str
@@ -52,12 +53,17 @@ class Process:
     certainty: Certainty = Certainty.ALONE
     number: int | None = None
     alive: bool = True
+    is_lost: bool = False  # its host is cut off
     listens: bool = True  # a known launcher has no agent thread
     claims_made: list[Claim] = field(default_factory=list)  # its children may inherit any of these
     children: set[Process] = field(default_factory=set)
     stops: dict[int, Stop] = field(default_factory=dict)
     wait: Wait | None = None
     progress: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def is_reachable(self) -> bool:
+        return self.alive and not self.is_lost
 
     @property
     def owner(self) -> Process | None:

@@ -25,7 +25,7 @@ class Roster:
         return [process for process in changed if process.alive]
 
     def live_ranks(self) -> list[Process]:
-        return [process for process in self.ranks.values() if process.alive]
+        return [process for process in self.ranks.values() if process.is_reachable]
 
     def absent(self) -> set[int]:
         """Ranks that the others expect, and that have not arrived."""
@@ -35,7 +35,14 @@ class Roster:
     def join(self, process_id: str, hello: Hello, parent_id: str | None) -> Process:
         parent = self.processes.get(parent_id or "")
         process = self.processes[process_id] = Process(
-            process_id, hello["pid"], hello["command"], hello["name"], hello["launch"], hello["claim"], parent
+            process_id,
+            hello["host"],
+            hello["pid"],
+            hello["command"],
+            hello["name"],
+            hello["launch"],
+            hello["claim"],
+            parent,
         )
         if parent is not None:
             parent.children.add(process)
@@ -75,6 +82,12 @@ class Roster:
         if owner is not None:
             self.become_launcher(owner)
 
+    def find_again(self, process: Process) -> None:
+        process.is_lost = False
+        self._changed[process] = None
+        if process.role is Role.RANK and process.number is None:
+            self._seat(process, self._free_number())
+
     def leave(self, process: Process) -> None:
         process.alive = False
         process.stops.clear()
@@ -93,6 +106,8 @@ class Roster:
         self._forget_earlier_launches(process)
 
         holder = self.ranks.get(wanted) if wanted is not None else None
+        if holder is not None and holder.is_lost:
+            holder.number, holder = None, None  # the job has restarted without it
         if wanted is None or (holder is not None and holder.alive and holder.claim is not None):
             wanted, holder = self._free_number(), None
         self._seat(process, wanted)
@@ -101,11 +116,13 @@ class Roster:
 
     def _forget_earlier_launches(self, newcomer: Process) -> None:
         for number, rank in list(self.ranks.items()):
-            if not rank.alive and (rank.launch != newcomer.launch or None in (rank.claim, newcomer.claim)):
+            is_of_same_size = rank.claim and newcomer.claim and rank.claim["size"] == newcomer.claim["size"]
+            is_of_same_launch = rank.launch == newcomer.launch or rank.host != newcomer.host
+            if not rank.alive and not (is_of_same_size and is_of_same_launch):
                 del self.ranks[number]
 
     def _free_number(self) -> int:
-        taken = self.absent() | {rank.number for rank in self.live_ranks()}
+        taken = self.absent() | {number for number, rank in self.ranks.items() if rank.alive}
         return next(number for number in count() if number not in taken)
 
     def _seat(self, process: Process, number: int) -> None:

@@ -48,6 +48,7 @@ class Options:
     stop_on_entry: bool = False
     keep_timeouts: bool = False
     hold_seconds: float = 900.0
+    offline: bool = False
     pycharm: str = ""
     roots: list[tuple[str, str]] = field(default_factory=list)
     exceptions: list[str] = field(default_factory=lambda: ["uncaught"])
@@ -113,6 +114,18 @@ class Session:
             self.roster.leave(process)
             if process.role is Role.RANK:
                 self._notify("changed")
+
+    def on_lost(self, process: Process) -> None:
+        """Its host is cut off, so it runs on."""
+        for thread in self._threads_of(process):
+            self._forget(thread)
+        process.is_lost, process.wait = True, None
+        self._notify("changed")
+
+    def on_found(self, process: Process) -> None:
+        self.roster.find_again(process)
+        if process.listens:
+            self._newcomers.append(process.id)
 
     def _on_stopped(self, thread: Thread, message: Message) -> None:
         process = thread.process
@@ -210,7 +223,7 @@ class Session:
             self.narrowed = None
 
     def narrow(self, ranks: frozenset[int] | None) -> None:
-        inside = [each for each in self.threads() if each.process.alive and _is_in(each, ranks)]
+        inside = [each for each in self.threads() if each.process.is_reachable and _is_in(each, ranks)]
         if ranks is not None and not inside:
             raise RefusedError(
                 f"The job has no live {ranksets.describe(ranks)}.", "`status` lists its ranks."
@@ -227,7 +240,7 @@ class Session:
     def group(self) -> list[Thread]:
         """The threads that stand where the focused one does. Steps and typed expressions act on them."""
         focus = self.focus
-        if focus is None or not focus.process.alive:
+        if focus is None or not focus.process.is_reachable:
             return []
         spot = _spot_of(focus)
         if spot is None:
@@ -375,8 +388,9 @@ class Session:
                 not was_focus,
             )
 
-        candidates = [thread for thread in self.threads() if thread.process.alive]
-        self.set_focus(min(candidates, key=preference))
+        candidates = [thread for thread in self.threads() if thread.process.is_reachable]
+        if candidates:
+            self.set_focus(min(candidates, key=preference))
         self._seen_failures = self._fatal_stops()
 
     def _fatal_stops(self) -> list[Stop]:
@@ -427,7 +441,7 @@ class Session:
         return [Thread(process, number) for number in process.stops] + stepping
 
     def _is_live_rank(self, thread: Thread | None) -> bool:
-        return thread is not None and thread.is_ranks_main and thread.process.alive
+        return thread is not None and thread.is_ranks_main and thread.process.is_reachable
 
     def _has_passed(self, moment: float) -> bool:
         if self._clock() >= moment:
@@ -452,6 +466,7 @@ class Session:
             "just_my_code": options.just_my_code,
             "stop_on_entry": options.stop_on_entry,
             "keep_timeouts": options.keep_timeouts,
+            "offline": options.offline,
             "pycharm": options.pycharm,
             "roots": options.roots,
         }

@@ -17,6 +17,7 @@ class ThreadView(TypedDict):
     id: str
     rank: int
     within: str
+    host: str
     pid: int
     state: State
     place: Place | None
@@ -51,8 +52,9 @@ def _view(thread: Thread, graph: WaitGraph) -> ThreadView:
         "id": thread.id,
         "rank": process.rank or 0,
         "within": thread.within,
+        "host": process.host,
         "pid": process.pid,
-        "state": "running" if process.alive else "exited",
+        "state": "running" if process.is_reachable else "lost" if process.alive else "exited",
         "place": None,
         "reason": "",
         "detail": "",

@@ -39,9 +39,7 @@ class Jobs:
             order, terminal if editor.get("supportsRunInTerminalRequest") else None, configuration.get("name")
         )
         link.send({"order": order})
-        answer = await anext(
-            aiter(link), {"error": "rankdbg ended before the job began. Its output says why."}
-        )
+        answer = await link.receive() or {"error": "rankdbg ended before the job began. Its output says why."}
         if "error" in answer:
             raise RankdbgError(answer["error"])
         client = await Client.connect(registry.JobFolder(Path(answer["folder"])))

@@ -50,4 +50,6 @@ class Threads:
 
 def _name(thread: ThreadView) -> str:
     name = " / ".join(filter(None, [f"rank {thread['rank']}", thread["within"]]))
+    if thread["state"] == "lost":
+        return f"{name} (lost)"
     return f"{name} ({thread['detail']})" if thread["state"] == "waiting" else name

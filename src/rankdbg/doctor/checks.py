@@ -10,6 +10,7 @@ from rankdbg.relay import injection
 Facts = dict[str, Any]
 Status = Literal["ok", "warn", "fail"]
 
+_ALL_HOSTS = "all hosts"
 _NO_SUCH_MODULE = "ModuleNotFoundError: No module named '{}'"
 
 
@@ -23,8 +24,61 @@ class Check(NamedTuple):
 
 def of_host(facts: Facts, ranks: int | None) -> list[Check]:
     """`ranks` is how many the job starts on this host, if that is known."""
-    checks = [_agent(facts), _torch(facts), *_mpi(facts), *_gpus(facts, ranks), _port(facts), _ptrace(facts)]
+    checks = [_agent(facts), *_hub(facts), _torch(facts), *_mpi(facts), *_gpus(facts, ranks), _port(facts)]
+    checks += [_ptrace(facts), *_modules(facts), *_loads(facts)]
     return [check._replace(host=facts["host"]) for check in checks]
+
+
+def differences(hosts: list[Facts]) -> Iterator[Check]:
+    """Where the hosts of one job are not alike."""
+    traits = {facts["host"]: _traits_of(facts) for facts in hosts}
+    is_alike = True
+    for trait in dict.fromkeys(name for each in traits.values() for name in each):
+        groups: dict[str, list[str]] = {}
+        for host, its in traits.items():
+            groups.setdefault(its.get(trait) or "none", []).append(host)
+        if len(groups) > 1:
+            is_alike = False
+            listed = "; ".join(f"{value} on {', '.join(members)}" for value, members in groups.items())
+            fix = "Give all nodes one environment, on a shared folder or with --module and --conda."
+            yield Check("differences", "warn", f"{trait}: {listed}.", fix, _ALL_HOSTS)
+    if is_alike and len(hosts) > 1:
+        yield Check("differences", "ok", "Python, packages, modules and GPUs are alike.", host=_ALL_HOSTS)
+
+
+def _traits_of(facts: Facts) -> dict[str, str]:
+    return {
+        "Python": f"{'.'.join(map(str, facts['version']))} ({facts['python']})",
+        **{name: version for name, version in facts["packages"].items() if name != "error"},
+        "Modules": facts["variables"].get("LOADEDMODULES", "").replace(":", " "),
+        "GPUs": ", ".join(gpu[2] for gpu in visible_gpus(facts)[0]),
+    }
+
+
+def _hub(facts: Facts) -> Iterator[Check]:
+    if facts["reaches_hub"]:
+        yield Check("hub", "ok", "The agent reaches this session.")
+    elif facts["has_agent"]:
+        fix = (
+            "Set RANKDBG_SHARED_DIR to a folder that all nodes see, and RANKDBG_PORT to a port that is open."
+        )
+        yield Check(
+            "hub", "fail", f"The agent does not reach this session. {facts['complaint']}".strip(), fix
+        )
+
+
+def _modules(facts: Facts) -> Iterator[Check]:
+    if loaded := facts["variables"].get("LOADEDMODULES"):
+        yield Check("modules", "ok", f"Loaded: {loaded.replace(':', ', ')}.")
+
+
+def _loads(facts: Facts) -> Iterator[Check]:
+    for kind, name, error in facts["loads"]:
+        if error is None:
+            yield Check(kind, "ok", f"{name} loads with no network.")
+        else:
+            fix = "Load it once where there is a network, with HF_HOME in a folder that the nodes see."
+            yield Check(kind, "fail", f"{name} does not load with no network: {error[:300]}", fix)
 
 
 def _agent(facts: Facts) -> Check:

@@ -28,6 +28,28 @@ mpi4py.rc.initialize = False
 from mpi4py import MPI
 answer = {"library": MPI.Get_library_version().splitlines()[0]}
 """
+_PACKAGES = """
+from importlib import metadata
+wanted = "torch numpy transformers accelerate deepspeed peft datasets mpi4py triton nvidia-nccl-cu12".split()
+answer = {each.name: each.version for each in metadata.distributions() if each.name in wanted}
+"""
+# The weights are only looked for: loading them could take all of a login node's memory.
+_MODEL = """
+import glob, json, os, sys, huggingface_hub, transformers
+name = sys.argv[1]
+transformers.AutoConfig.from_pretrained(name)
+folder = name if os.path.isdir(name) else huggingface_hub.snapshot_download(name, local_files_only=True)
+found = lambda pattern: glob.glob(os.path.join(glob.escape(folder), pattern))
+shards = [set(json.load(open(index))["weight_map"].values()) for index in found("*.index.json")]
+if not (any(all(map(found, each)) for each in shards) if shards else found("*.safetensors") + found("*.bin")):
+    raise FileNotFoundError("some of its weights are missing")
+"""
+_LOADERS = {
+    "model": _MODEL,
+    "tokenizer": "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1])",
+    "dataset": "import sys, datasets; datasets.load_dataset(*sys.argv[1].split(':'))",
+}
+_PIECE = 500  # srun mixes the lines of different nodes if they are long
 
 
 def output_of(*command: str) -> Optional[str]:
@@ -41,8 +63,13 @@ def output_of(*command: str) -> Optional[str]:
 
 def ask_python(code: str, *arguments: str) -> Dict[str, Any]:
     """In a process of its own, since a broken library may crash it."""
-    command = [sys.executable, "-c", f"{code}\nimport json; print('\\n' + json.dumps(answer))", *arguments]
-    env = {name: value for name, value in os.environ.items() if name != "RANKDBG_RELAY"}
+    command = [
+        sys.executable,
+        "-c",
+        f"answer = {{}}\n{code}\nimport json; print('\\n' + json.dumps(answer))",
+        *arguments,
+    ]
+    env = {name: value for name, value in os.environ.items() if "RANKDBG" not in name}
     try:
         done = subprocess.run(command, env=env, stdout=-1, stderr=-1, timeout=_SECONDS)
         if done.returncode == 0:
@@ -90,12 +117,17 @@ def gather(wishes: Dict[str, Any]) -> Dict[str, Any]:
     facts: Dict[str, Any] = {"host": socket.gethostname()}
     if next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), "0") != "0":
         return facts  # one process speaks for the host, and the others are only counted
+    os.environ.update(wishes["offline"])
+    agent = getattr(sys.modules.get("rankdbg.agent.boot"), "current", None)
     port = str(wishes.get("port") or os.environ.get("MASTER_PORT") or 29500)
     gpus = output_of("nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader")
     facts.update(
         python=sys.executable,
         version=list(sys.version_info[:3]),
-        has_agent="rankdbg.agent.boot" in sys.modules,
+        has_agent=agent is not None,
+        reaches_hub=agent is not None and agent.standing.rank is not None,
+        packages=ask_python(_PACKAGES),
+        loads=[[kind, name, ask_python(_LOADERS[kind], name).get("error")] for kind, name in wishes["loads"]],
         has_pth=any(os.path.isfile(os.path.join(folder, "rankdbg_agent.pth")) for folder in sys.path),
         variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
         torch=ask_python(_TORCH),
@@ -116,4 +148,6 @@ def gather(wishes: Dict[str, Any]) -> Dict[str, Any]:
 
 
 if __name__ == "__main__":
-    os.write(1, f"\n{MARK}{json.dumps(gather(json.loads(sys.argv[1])))}\n".encode())
+    report, token = json.dumps(gather(json.loads(sys.argv[1]))), os.urandom(4).hex()
+    for start in range(0, len(report), _PIECE):
+        os.write(1, f"\n{MARK}{token} {report[start : start + _PIECE]}\n".encode())

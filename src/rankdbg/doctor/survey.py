@@ -9,6 +9,7 @@ import re
 import shlex
 import socket
 import subprocess
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from rankdbg.ide.launchjson import LaunchFile
 from rankdbg.rehearsal import launches, scripts
 from rankdbg.rehearsal.launches import Launch
 from rankdbg.rehearsal.rehearse import NotFlatError, rehearse, require_runnable
-from rankdbg.relay import injection
+from rankdbg.wire.messages import OFFLINE
 
 _FIND_PYTHON = 'exec "$(command -v python || command -v python3 || echo python)" "$@"'
 _RANKS_FLAG = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]gpus|num[-_]processes)[= ](\d+)")
@@ -36,25 +37,29 @@ class _Place:
     """How to start the job's Python."""
 
     prefix: list[str]
-    env: dict[str, str] = field(
-        default_factory=lambda: injection.environment_with_agent(os.environ, os.devnull)
-    )
+    env: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     ranks: int | None = None
     port: str | None = None
 
 
-def examine(prefix: list[str]) -> list[Check]:
-    place = _place_for(prefix)
-    reports, output = _probe(place)
+def examine(prefix: list[str], options: list[str], loads: list[tuple[str, str]]) -> list[Check]:
+    """`options` are `run`'s, and say where. `loads` are kinds and names of what must load with no network."""
+    place = _Place(prefix) if options else _place_for(prefix)
+    reports, complaints = _probe(place, options, loads)
     counts = Counter(facts["host"] for facts in reports)
-    hosts = {facts["host"]: facts for facts in reports if "python" in facts}
-    found = [
-        check for host in sorted(hosts) for check in checks.of_host(hosts[host], place.ranks or counts[host])
-    ]
+    by_host = {facts["host"]: facts for facts in reports if "python" in facts}
+    hosts = [by_host[host] for host in sorted(by_host)]
+    found = []
+    for facts in hosts:
+        facts["complaint"] = next((line for line in complaints if facts["host"] in line), "")
+        found += checks.of_host(facts, place.ranks or counts[facts["host"]])
     if not hosts:
-        cause = f"`{shlex.join([*prefix, 'python'])}` did not run: {output}"
+        cause = (
+            f"`{shlex.join([*prefix, 'python'])}` did not run: {' / '.join(complaints[-3:]) or 'it failed.'}"
+        )
         found.append(Check("start", "fail", cause, "Make that command work first.", socket.gethostname()))
-    return found + [check._replace(host=socket.gethostname()) for check in _entries()]
+    entries = [check._replace(host=socket.gethostname()) for check in _entries()]
+    return [*found, *checks.differences(hosts), *entries]
 
 
 def _place_for(prefix: list[str]) -> _Place:
@@ -67,10 +72,9 @@ def _place_for(prefix: list[str]) -> _Place:
         is_launcher or scripts.named_in(prefix) in prefix[:2] or any(each.endswith(".py") for each in prefix)
     ):
         return _Place(prefix)
+    is_a_wrapper = prefix[-1].endswith(".sh") and _wraps(prefix)
     try:
-        last = rehearse(
-            [*prefix, "python", "-m", _STAND_IN] if prefix[-1].endswith(".sh") and _wraps(prefix) else prefix
-        ).launches[-1]
+        last = rehearse([*prefix, "python", "-m", _STAND_IN] if is_a_wrapper else prefix).launches[-1]
     except NotFlatError as error:
         raise UsageError(
             str(error), "Give `doctor` only what comes before python, such as `srun -N2`."
@@ -87,7 +91,9 @@ def _place_of(launch: Launch) -> _Place:
     for name, value in launch.env.items():
         if value is None:
             place.env.pop(name, None)
-        elif name != "PYTHONPATH" or not _extends_pythonpath(value):
+        elif name == "PYTHONPATH" and not _extends_pythonpath(value):
+            place.prefix[:0] = ["env", f"PYTHONPATH={value}"]
+        else:
             place.env[name] = value
     words = " ".join(launch.args)
     ranks, port = _RANKS_FLAG.search(words), _PORT_FLAG.search(words)
@@ -100,24 +106,31 @@ def _extends_pythonpath(value: str) -> bool:
     return {*os.environ.get("PYTHONPATH", "").split(os.pathsep)} <= {*value.split(os.pathsep)}
 
 
-def _probe(place: _Place) -> tuple[list[Facts], str]:
+def _probe(place: _Place, options: list[str], loads: list[tuple[str, str]]) -> tuple[list[Facts], list[str]]:
+    """Under `rankdbg run`, so that it meets all that a job would."""
     packed = base64.b64encode(zlib.compress(Path(probe.__file__).read_bytes())).decode()
     code = f"import base64, zlib; exec(zlib.decompress(base64.b64decode('{packed}')))"
-    prefix, words = place.prefix, ["-c", code, json.dumps({"port": place.port})]
+    prefix, words = (
+        place.prefix,
+        ["-c", code, json.dumps({"port": place.port, "loads": loads, "offline": OFFLINE})],
+    )
     if not (prefix and launches.is_python(prefix[-1])):
         words = ["sh", "-c", _FIND_PYTHON, "sh", *words]
     if prefix and os.path.basename(prefix[0]) in ("ssh", "pdsh"):
         words = [shlex.join(words)]  # they hand their words to a shell
-    try:
-        done = subprocess.run(
-            [*prefix, *words], env=place.env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-        )
-    except OSError as error:
-        return [], str(error.strerror)
-    reports = [
-        json.loads(line.partition(probe.MARK)[2]) for line in done.stdout.splitlines() if probe.MARK in line
+    command = [sys.executable, "-m", "rankdbg", "run", *options, "--", *prefix, *words]
+    done = subprocess.run(
+        command, env=place.env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+    )
+    pieces: dict[str, str] = {}
+    for token, piece in re.findall(rf"{probe.MARK}(\w+) (.*)", done.stdout):
+        pieces[token] = pieces.get(token, "") + piece
+    complaints = [
+        line.removeprefix("rankdbg: ")
+        for line in done.stderr.splitlines()
+        if "joined the debugger" not in line
     ]
-    return reports, " / ".join(done.stderr.strip().splitlines()[-3:]) or f"status {done.returncode}"
+    return [json.loads(text) for text in pieces.values()], complaints
 
 
 def _entries() -> Iterator[Check]:

@@ -41,6 +41,7 @@ class JobSummary(TypedDict):
     command: str
     state: str
     ranks: int
+    slurm: list[str]
 
 
 class ListedBreakpoint(TypedDict):
@@ -87,8 +88,9 @@ class Api:
         return {
             "id": self._hub.job_id,
             "command": shlex.join(self._hub.command),
-            "state": HELD if session.options.held else state,
+            "state": self._hub.allocations.state or (HELD if session.options.held else state),
             "ranks": len(session.roster.live_ranks()),
+            "slurm": list(self._hub.allocations.jobs),
         }
 
     def do_attach(self, gather_seconds: float | None) -> None:
@@ -127,7 +129,7 @@ class Api:
         self._session.narrow(ranksets.parse_or_all(ranks))
 
     async def do_source(self, file: str) -> str:
-        return await self._hub.files.read(file)
+        return await self._hub.files.source(file)
 
     async def do_jobs_path(self, path: str) -> str:
         return await self._hub.files.jobs_path(path)

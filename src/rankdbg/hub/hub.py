@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rankdbg.core import views
+from rankdbg.core.allocations import Allocations
 from rankdbg.core.loading import Loading
-from rankdbg.core.model import Notice, Send
+from rankdbg.core.model import Notice, Process, Send
 from rankdbg.core.session import Options, Session
 from rankdbg.hub.files import Files
-from rankdbg.hub.questions import Questions
+from rankdbg.hub.questions import LOST, Questions
+from rankdbg.hub.relays import FIRST, Relays
+from rankdbg.wire import ranksets
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
 
 _OWN_FAILURE = 125
+_REDIAL_SECONDS = 2.0
 _TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
@@ -29,41 +33,68 @@ class Outcome:
 
 
 class Hub:
-    def __init__(self, job_id: str, command: list[str], options: Options, files: Files) -> None:
+    def __init__(
+        self, job_id: str, command: list[str], options: Options, relays: Relays, files: Files
+    ) -> None:
         self.job_id = job_id
         self.command = command
+        self.relays = relays
         self.files = files
+        self.allocations = Allocations()
         self.session = Session(options, time.monotonic)
         self.questions = Questions(self._to_agents)
         self.front_ends: set[Link] = set()
-        self.on_output: Callable[[bytes], None] = lambda data: None
+        self.on_output: Callable[[int, bytes], None] = lambda stream, data: None
         self.is_ending = False
         self._loop = asyncio.get_running_loop()
-        self._relays: dict[str, Link] = {}
+        self._way_back: Message = {}
         self._noted: set[str] = set()
         self._loading = Loading()
         self._next_advance: asyncio.Handle | None = None
         self._timer: asyncio.Handle | None = None
 
-    async def run(self, relay: Link) -> Outcome:
-        """Serve the relay that runs the user's command, until the job is over."""
-        name = "0"
-        self._relays[name] = relay
-        outcome = Outcome(_OWN_FAILURE, "The relay process has died. The job runs on, without the debugger.")
-        async for message in relay:
-            if message["type"] == "finished":
-                left = [(pid, command) for pid, command in message.get("left", ())]
-                outcome = Outcome(message["status"], message.get("error", ""), left)
+    async def run(self, come_back: Callable[[list[str]], Awaitable[Link | None]]) -> Outcome:
+        """Serve the relays until the job is over."""
+        while (outcome := await self._serve_link()) is None:
+            self.relays.on_lost()
+            for relay in list(self.relays.hosts):
+                self._on_relay_lost(relay, quietly=True)
+            self.advance()
+            if not self._way_back or not await self._wait_for_the_link(come_back):
+                outcome = Outcome(
+                    _OWN_FAILURE, "The relay cannot be reached. The job runs on, without the debugger."
+                )
                 break
-            self._on_relay_message(name, message)
-        relay.close()
+        self.relays.on_lost()
         for process_id in list(self.session.roster.processes):
-            self._on_agent_message(name, process_id, {"type": "left"})
+            self._on_agent_message(process_id, {"type": "left"})
         self.advance()
         if self.session.is_attended and self.session.roster.ever_had_a_rank and not self.is_ending:
             self._point_out_unhit_breakpoints()
         self.tell("exited", code=outcome.status, status=views.status(self.session))
         return outcome
+
+    async def _serve_link(self) -> Outcome | None:
+        assert self.relays.link is not None
+        async for message in self.relays.link:
+            if message["type"] == "finished":
+                left = [(pid, command) for pid, command in message.get("left", ())]
+                return Outcome(message["status"], message.get("error", ""), left)
+            if message["type"] == "gone":
+                self._way_back = {}
+                break
+            self._on_relay_message(FIRST, message)
+        return None
+
+    async def _wait_for_the_link(self, come_back: Callable[[list[str]], Awaitable[Link | None]]) -> bool:
+        self.note(f"The link is lost. The job runs on, and writes its output to {self._way_back['log']}.")
+        while (link := await come_back(self._way_back["command"])) is None:
+            if self.is_ending:
+                return False
+            await asyncio.sleep(_REDIAL_SECONDS)
+        self.relays.link, self.relays.hosts[FIRST] = link, ""
+        self.note("The link is back.")
+        return True
 
     def _point_out_unhit_breakpoints(self) -> None:
         for point in self.session.breakpoints.all():
@@ -85,26 +116,37 @@ class Hub:
         self.release_hold()
 
     def to_relays(self, kind: str, **fields: Any) -> None:
-        for relay in self._relays.values():
-            relay.send({"type": kind, **fields})
+        for relay in self.relays.hosts:
+            self.relays.send(relay, {"type": kind, **fields})
 
-    def terminate(self, *, quietly: bool = False) -> None:
+    def terminate(self, *, quietly: bool = False, spares_batch_jobs: bool = False) -> None:
         """End the job. `quietly` spares the user the long traceback that torchrun prints at SIGTERM."""
         self.is_ending = True
-        for name, relay in self._relays.items():
-            here = [each for each in self.session.roster.processes.values() if each.id.startswith(f"{name}.")]
-            noisy = [each.pid for each in here if quietly and each.command.endswith(_TORCH_LAUNCHERS)]
-            relay.send({"type": "terminate", "kill": noisy})
+        for relay in [FIRST] if spares_batch_jobs else self.relays.hosts:
+            noisy = [
+                each.pid
+                for each in self._processes_at(relay)
+                if quietly and each.command.endswith(_TORCH_LAUNCHERS)
+            ]
+            self.relays.send(
+                relay, {"type": "terminate", "kill": noisy, "spares_batch_jobs": spares_batch_jobs}
+            )
+
+    def _processes_at(self, relay: str) -> list[Process]:
+        return [each for each in self.session.roster.processes.values() if each.id.startswith(f"{relay}.")]
 
     def tell(self, event: str, **body: Any) -> None:
         data = encode({"event": event, **body})
         for front_end in self.front_ends:
             front_end.send_encoded(data)
 
+    def note(self, text: str) -> None:
+        self.tell("note", text=text)
+
     def note_once(self, text: str) -> None:
         if text not in self._noted:
             self._noted.add(text)
-            self.tell("note", text=text)
+            self.note(text)
 
     def advance(self) -> None:
         for handle in (self._next_advance, self._timer):
@@ -128,15 +170,62 @@ class Hub:
     def _on_relay_message(self, relay: str, message: Message) -> None:
         kind = message["type"]
         if kind == "from":
-            self._on_agent_message(relay, f"{relay}.{message['process']}", message["message"])
+            self._on_agent_message(f"{relay}.{message['process']}", message["message"])
+        elif kind == "via":
+            self._on_relay_message(message["node"], message["message"])
         elif kind == "output":
-            self.on_output(message["data"].encode("latin-1"))
+            self.on_output(message["stream"], message["data"].encode("latin-1"))
+        elif kind == "files":
+            self.relays.on_answer(message)
+        elif kind == "joined":
+            self.relays.hosts[relay] = message["host"]
+        elif kind == "present":
+            self._on_roll_call(relay, message["stories"])
+        elif kind == "lost":
+            self._on_relay_lost(relay, quietly=self.is_ending)
+            self.advance()
+        elif kind == "certificate":
+            from rankdbg.hub import certificates  # slow to import, and most jobs never need it
+
+            self.relays.send(FIRST, {"type": "certificate", **certificates.create()})
+        elif kind == "way-back":
+            self._way_back = message
+        elif kind == "slurm":
+            for news in self.allocations.learn(message["job"], time.monotonic()):
+                self.note(news)
         elif kind == "note":
             self.note_once(message["text"])
         elif kind == "lingering" and not self.is_ending:
             self.note_once("The command has ended. Waiting for the job that it left in the background.")
 
-    def _on_agent_message(self, relay: str, process_id: str, message: Any) -> None:
+    def _on_relay_lost(self, relay: str, quietly: bool) -> None:
+        host, processes = self.relays.hosts.pop(relay, ""), self._processes_at(relay)
+        ranks = [each.rank for each in processes if each.rank is not None]
+        for process in processes:
+            self.session.on_lost(process)
+            self.questions.give_up_on(process.id, LOST)
+        if ranks and not quietly:
+            self.note(
+                f"{host} is cut off, with {ranksets.describe(ranks)}. It runs on, and joins again if it can."
+            )
+
+    def _on_roll_call(self, relay: str, stories: list[tuple[int, list[Message]]]) -> None:
+        missed = {each.id: each for each in self._processes_at(relay)}
+        if missed and relay != FIRST:
+            self.note(f"{self.relays.hosts[relay]} is back.")
+        for number, story in stories:
+            known = missed.pop(f"{relay}.{number}", None)
+            if known is not None:
+                self.session.on_found(known)
+            for message in story[1:] if known else story:
+                self._on_agent_message(f"{relay}.{number}", message)
+        for process_id in missed:
+            self._on_agent_message(process_id, {"type": "left"})
+        self.advance()
+        if self.is_ending:
+            self.terminate()
+
+    def _on_agent_message(self, process_id: str, message: Any) -> None:
         kind = message["type"]
         if kind == "reply":
             self.questions.on_reply(process_id, message)
@@ -152,7 +241,7 @@ class Hub:
             self.tell("log", rank=process and process.rank, text=message["text"])
         else:
             if kind == "hello":
-                parent = message["parent"] and f"{relay}.{message['parent']}"
+                parent = message["parent"] and f"{process_id.rpartition('.')[0]}.{message['parent']}"
                 self.session.on_hello(process_id, message, parent)
             else:
                 self.session.on_message(process_id, message)
@@ -167,4 +256,4 @@ class Hub:
             relay, _, number = process_id.rpartition(".")
             by_relay.setdefault(relay, []).append(int(number))
         for relay, numbers in by_relay.items():
-            self._relays[relay].send({"type": "to", "processes": numbers, "message": send.message})
+            self.relays.send(relay, {"type": "to", "processes": numbers, "message": send.message})

@@ -21,6 +21,7 @@ class Answer(TypedDict, total=False):
     output: str  # what the code printed
 
 
+LOST = "its host is cut off"
 SILENT = "no answer: the process is suspended, or in native code that holds the GIL"
 
 
@@ -35,7 +36,7 @@ class Questions:
         self, threads: list[Thread], method: str, params: Message, seconds: float | None
     ) -> list[Answer]:
         numbers = {number: next(self._numbers) for number in {thread.number for thread in threads}}
-        living = [thread for thread in threads if thread.process.alive]
+        living = [thread for thread in threads if thread.process.is_reachable]
         futures = {thread: self._expect(thread.process.id, numbers[thread.number]) for thread in living}
         referee = Referee({thread: numbers[thread.number] for thread in living}, self._send)
         self._referees.update(dict.fromkeys(numbers.values(), referee))
@@ -52,7 +53,9 @@ class Questions:
                 del self._referees[number]
             for thread in living:
                 self._open.get(thread.process.id, {}).pop(numbers[thread.number], None)
-        return [_answer(label, futures.get(thread)) for thread, label in zip(threads, labels, strict=True)]
+        return [
+            _answer(label, thread, futures.get(thread)) for thread, label in zip(threads, labels, strict=True)
+        ]
 
     def ask_and_forget(self, threads: list[Thread], method: str) -> None:
         request = {"type": "request", "id": 0, "method": method, "params": {}, "thread": 0}
@@ -96,9 +99,9 @@ def _label(thread: Thread) -> Answer:
     return {"thread": thread.id, "rank": thread.process.rank or 0, "within": thread.within}
 
 
-def _answer(answer: Answer, future: asyncio.Future[Message] | None) -> Answer:
+def _answer(answer: Answer, thread: Thread, future: asyncio.Future[Message] | None) -> Answer:
     if future is None:
-        return {**answer, "error": "the process has exited"}
+        return {**answer, "error": LOST if thread.process.alive else "the process has exited"}
     reply = future.result() if future.done() else {"error": SILENT}
     if "error" in reply:
         answer["error"] = reply["error"]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
+from rankdbg.core.session import Phase
 from rankdbg.hub import silence
 from rankdbg.hub.api import Api
 from rankdbg.hub.hub import Hub
@@ -23,10 +25,20 @@ async def serving(hub: Hub, folder: JobFolder) -> AsyncIterator[None]:
     unlisted = folder.socket.with_suffix(".new")
     server = await asyncio.start_unix_server(serve, unlisted)
     unlisted.rename(folder.socket)
-    watching = asyncio.create_task(silence.watch(hub))
+    watching = asyncio.gather(silence.watch(hub), _watch_time_limits(hub))
     try:
         yield
     finally:
         watching.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await watching
         server.close()
         await asyncio.gather(*(link.flush_and_close() for link in list(hub.front_ends)))
+
+
+async def _watch_time_limits(hub: Hub) -> None:
+    while True:
+        await asyncio.sleep(1)
+        if hub.session.phase is Phase.STOPPED:
+            for warning in hub.allocations.warnings_for_a_pause(time.monotonic()):
+                hub.note(warning)

@@ -58,7 +58,7 @@ async def _from_outside(hub: Hub, threads: list[Thread]) -> list[Answer]:
 
 async def _note_mpi_wait(hub: Hub, rank: Process, frames: list[Frame]) -> None:
     with contextlib.suppress(RankdbgError, IndexError):
-        line = (await hub.files.read(frames[0]["file"])).split("\n")[frames[0]["line"] - 1]
+        line = (await hub.files.source(frames[0]["file"])).split("\n")[frames[0]["line"] - 1]
         wait = mpicalls.wait_in(line, next((frame for frame in frames if not frame["library"]), frames[0]))
         if wait is not None and rank.alive and not rank.stops:
             rank.wait = wait

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import os
-import tokenize
 import warnings
 from collections.abc import Iterator
 from types import CodeType
@@ -18,14 +18,17 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
+def decode(data: bytes) -> str:
+    try:
+        return importlib.util.decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):  # Python tolerates stray bytes in comments
+        return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+
 def read(path: str) -> str:
     try:
-        try:
-            with tokenize.open(path) as file:
-                return file.read()
-        except (SyntaxError, UnicodeDecodeError):  # Python tolerates stray bytes in comments
-            with open(path, encoding="utf-8-sig", errors="replace") as file:
-                return file.read()
+        with open(path, "rb") as file:
+            return decode(file.read())
     except FileNotFoundError:
         raise UsageError(f"There is no file {path}.", "Check the path, and any path mapping.") from None
     except OSError as error:

@@ -24,7 +24,7 @@ class Order(TypedDict):
     options: list[str]
     env: dict[str, str | None]
     cwd: str
-    python_folder: str
+    python: str
     is_debugged: bool
 
 
@@ -45,7 +45,7 @@ def read(entry: Entry) -> Order:
         "options": _words(entry, "options"),
         "env": {**_env_file(os.path.join(workspace, str(entry.get("envFile") or ""))), **env},
         "cwd": cwd,
-        "python_folder": os.path.dirname(python[0]),
+        "python": python[0],
         "is_debugged": not entry.get("noDebug"),
     }
 
@@ -60,7 +60,10 @@ def _start(entry: Entry, python: list[str], cwd: str) -> list[str]:
     interpreter, target = [*python, *_words(entry, "pythonArgs")], _text(entry[given[0]])
     if given == ["program"]:
         path = os.path.join(cwd, target)
-        if not os.path.exists(path):
+        is_elsewhere = any(
+            word.startswith(("--ssh", "--container", "--cwd")) for word in _words(entry, "options")
+        )
+        if not (is_elsewhere or os.path.exists(path)):
             raise UsageError(
                 f'"program" is {target}, and there is no such file.', "`rankdbg doctor` may say why."
             )

@@ -1,44 +1,50 @@
-"""A job on this machine."""
+"""A relay on this machine."""
 
 from __future__ import annotations
 
+import json
+import os
 import socket
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 from rankdbg.errors import RankdbgError
+from rankdbg.launch.place import MARK, Place, read_mark
 from rankdbg.wire.link import Link
+from rankdbg.wire.processes import helper
 
-_PACKAGE_PARENT = str(Path(__file__).parents[2])
-_RUN_RELAY = "import sys; sys.path.append(sys.argv[2]); from rankdbg.relay.main import main; main()"
+_PRINT_ENVIRONMENT = f"import json, os; print('{MARK}environment', json.dumps(dict(os.environ)))"
 
 
-async def start(
-    command: list[str], env: dict[str, str | None], folder: Path, terminal: tuple[int, int] | None
-) -> tuple[Link, subprocess.Popen[bytes]]:
-    """With `terminal` (columns, rows), the job gets a terminal of its own. Without, it shares our streams."""
+async def start_relay(place: Place, has_own_terminal: bool) -> tuple[Link, subprocess.Popen[bytes]]:
     if sys.platform != "linux":
-        raise RankdbgError("Jobs can be debugged only on Linux.")
+        raise RankdbgError("Jobs can be debugged only on Linux.", "Use --ssh or --container.")
+    environment = prepared_environment(place)
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.set_inheritable(True)
-        # Isolated, so that nothing in the user's folder or PYTHONPATH can break it.
+        command = helper("relay.main", theirs.fileno())
         relay = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _RUN_RELAY, str(theirs.fileno()), _PACKAGE_PARENT],
-            close_fds=False,
-            start_new_session=terminal is not None,
+            command, env=environment, close_fds=False, start_new_session=has_own_terminal
         )
-    link = await Link.over(ours)
-    link.send(
-        {
-            "type": "start",
-            "command": command,
-            "env": env,
-            "folder": str(folder),
-            "terminal": terminal,
-            "py_spy": str(Path(sysconfig.get_path("scripts"), "py-spy")),
-        }
-    )
-    return link, relay
+    return await Link.over(ours), relay
+
+
+def prepared_environment(place: Place) -> dict[str, str]:
+    if not (preparation := place.preparation()):
+        return dict(os.environ)
+    command = [
+        "bash",
+        "-c",
+        f'{preparation}exec "$@"',
+        "rankdbg",
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        _PRINT_ENVIRONMENT,
+    ]
+    output = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+    for _, text in filter(None, map(read_mark, output.splitlines())):
+        return dict(json.loads(text))
+    raise RankdbgError("Preparing the environment failed, for the reason above.")

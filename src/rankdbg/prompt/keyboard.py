@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import termios
+import threading
 from collections.abc import Callable, Iterator
 
 _STDIN = 0
@@ -41,3 +42,16 @@ def passed_to(deliver: Callable[[bytes], None]) -> Iterator[None]:
         if saved is not None:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(_STDIN, termios.TCSANOW, saved)
+
+
+def pass_on_stdin(take: Callable[[bytes], None]) -> None:
+    """For a job that cannot inherit it. The last piece is empty. A terminal is left to the shell."""
+    loop = asyncio.get_running_loop()
+
+    def read() -> None:
+        with contextlib.suppress(OSError, RuntimeError):
+            while not os.isatty(0) and (data := os.read(0, 1 << 16)):
+                loop.call_soon_threadsafe(take, data)
+            loop.call_soon_threadsafe(take, b"")
+
+    threading.Thread(target=read, daemon=True).start()

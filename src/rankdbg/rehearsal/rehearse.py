@@ -16,9 +16,8 @@ from typing import Any
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.rehearsal import inert, launches, scripts
 from rankdbg.rehearsal.launches import Launch, Start
+from rankdbg.wire.processes import helper
 
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_RUN_STAGE = "import sys; sys.path.append(sys.argv[1]); from rankdbg.rehearsal.stage import main; main()"
 _STAGE_SECONDS = 90
 _MAX_STEPS_LISTED = 12
 
@@ -112,7 +111,7 @@ def _run_stage(order: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory(prefix="rankdbg-") as stage:
         try:
             output = subprocess.run(
-                [sys.executable, "-I", "-S", "-c", _RUN_STAGE, _PACKAGE_PARENT],
+                helper("rehearsal.stage"),
                 input=json.dumps({**order, "stage": stage}).encode(),
                 capture_output=True,
                 timeout=_STAGE_SECONDS,

@@ -8,10 +8,12 @@ import os
 import signal
 import subprocess
 import time
-from typing import Callable, Mapping
+from typing import Callable, Mapping, Optional, Sequence
 
 from rankdbg.errors import RankdbgError
 from rankdbg.relay import tree
+
+Streams = Sequence[Optional[int]]  # None where the command inherits ours
 
 # Once the command has ended, these may yet start ranks. Anything else that it left behind is a daemon.
 _STARTERS = ("sh", "bash", "dash", "zsh", "mpirun", "mpiexec", "orterun", "prterun", "srun")
@@ -26,10 +28,12 @@ class CannotStartError(RankdbgError):
 
 
 class Command:
-    def __init__(self, words: list[str], environment: Mapping[str, str], terminal: int | None) -> None:
+    def __init__(
+        self, words: list[str], environment: Mapping[str, str], streams: Streams = (None, None, None)
+    ) -> None:
         loop = asyncio.get_running_loop()
         self.status: asyncio.Future[int] = loop.create_future()
-        self._process = _start(words, environment, terminal)
+        self._process = _start(words, environment, streams)
         loop.add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()
 
@@ -50,7 +54,7 @@ class Command:
         """Wait for the ranks that the ended command left running, or is about to. Returns the rest."""
         idle_since = time.monotonic()
         while not tree.is_empty():
-            left = tree.descendants()
+            left = [each for each in tree.descendants() if each.name != "scontrol"]  # that one is ours
             if has_ranks():
                 idle_since = time.monotonic()
             may_start = any(each.name.startswith(_STARTERS) or each.name.endswith(".sh") for each in left)
@@ -61,8 +65,8 @@ class Command:
         return []
 
 
-def _start(words: list[str], environment: Mapping[str, str], terminal: int | None) -> subprocess.Popen[bytes]:
-    stdin, stdout, stderr = (terminal if os.isatty(fd) else None for fd in range(3))
+def _start(words: list[str], environment: Mapping[str, str], streams: Streams) -> subprocess.Popen[bytes]:
+    stdin, stdout, stderr = streams
 
     def run(arguments: list[str]) -> subprocess.Popen[bytes]:
         # Other descriptors stay open: the command may name them, as in `<(...)`.

@@ -1,4 +1,4 @@
-"""The relay's life: it outlives the hub, so that the job never depends on it."""
+"""The first relay, which runs the user's command. It outlives the hub, as the job must."""
 
 from __future__ import annotations
 
@@ -9,133 +9,185 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
+import time
 
-from rankdbg.relay import injection, tree
+from rankdbg.relay import files, injection, outside, shared, tree
+from rankdbg.relay.batch import Batch
+from rankdbg.relay.chores import Chores
 from rankdbg.relay.command import CannotStartError, Command
+from rankdbg.relay.nodes import Nodes
+from rankdbg.relay.streams import Streams
 from rankdbg.relay.switchboard import Switchboard
-from rankdbg.relay.terminal import JobTerminal
-from rankdbg.wire.framing import Message
+from rankdbg.wire import pump
+from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
+from rankdbg.wire.processes import helper
 
-_SEARCH_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
+_SECONDS_FOR_OTHER_HOSTS_TO_END = 10.0
 
 
 class Relay:
-    def __init__(self, hub: Link) -> None:
+    def __init__(self, hub: Link, order: Message, keepsakes: str | None) -> None:
+        """A hub that is far away may return. What it misses is kept in the folder `keepsakes`."""
         self._hub: Link | None = hub
+        self._order = order
+        self._keepsake = keepsakes and os.path.join(keepsakes, order["id"])
+        self._folder: str = order["folder"] or tempfile.mkdtemp(prefix="rankdbg-")
+        self._socket = os.path.join(self._folder, "agents")
+        self._shared = shared.create(order["id"])
+        self._chores = Chores()
         self._switchboard = Switchboard(self._to_hub)
-        self._terminal: JobTerminal | None = None
+        self._switchboard.py_spy = outside.find_py_spy(order["py_spy"])
+        self._switchboard.visitors.update(slurm=self._on_slurm_call, uplink=self._on_hubs_return)
+        self._streams = Streams(
+            order["terminal"], self._keepsake and f"{self._keepsake}.log", lambda: self._hub
+        )
+        self._nodes = Nodes(self._to_hub, self._folder, self._shared)
+        self._batch = Batch(self._to_hub, self._streams.show)
         self._server: asyncio.AbstractServer | None = None
         self._ending: asyncio.Future[None] | None = None
-        self._order: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        self._gives_up_at = float("inf")
+        self._chores.start(self._listen_to(hub))
 
     async def run(self) -> None:
-        listening = asyncio.ensure_future(self._listen_to_hub())
-        await asyncio.wait([listening, self._order], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-        if not self._order.done():
-            return
-        order = self._order.result()
         try:
-            farewell = await self._run_job(order)
+            farewell = await self._run_job()
         except CannotStartError as error:
             farewell = {"type": "finished", "status": error.exit_status, "error": str(error)}
         finally:
-            shutil.rmtree(order["folder"], ignore_errors=True)
+            await self._dismiss_everybody()
+        if self._hub is None and self._keepsake:
+            with contextlib.suppress(OSError), open(f"{self._keepsake}.end", "wb") as file:
+                file.write(encode(farewell))
+        shutil.rmtree(self._folder, ignore_errors=True)
         await self._to_hub(farewell)
-        hub = self._hub
-        self._lose_hub()
+        hub, self._hub = self._hub, None
         if hub is not None:
             await hub.flush_and_close()
-        # What the command left behind still writes to our terminal.
-        while self._terminal is not None and not tree.is_empty():
-            await asyncio.sleep(1)
+        while self._streams.pass_through_us and not tree.is_empty():
+            await asyncio.sleep(1)  # what the command left behind still writes
 
-    async def _run_job(self, order: Message) -> Message:
-        self._switchboard.py_spy = shutil.which(order["py_spy"]) or shutil.which("py-spy")
-        socket_path = os.path.join(order["folder"], "agents")
-        self._server = await asyncio.start_unix_server(
-            self._switchboard.serve_agent, socket_path, backlog=1024
-        )
-        if order["terminal"]:
-            self._terminal = JobTerminal()
-            self._terminal.resize(*order["terminal"])
-            asyncio.get_running_loop().add_reader(self._terminal.master, self._pass_output)
+    async def _run_job(self) -> Message:
+        order = self._order
+        self._server = await asyncio.start_unix_server(self._switchboard.accept, self._socket, backlog=1024)
+        wanted = {name: value for name, value in {**os.environ, **order["env"]}.items() if value is not None}
         tree.adopt_orphans()
-        command = Command(
-            order["command"],
-            injection.environment_with_agent(
-                {name: value for name, value in {**os.environ, **order["env"]}.items() if value is not None},
-                socket_path,
-            ),
-            self._terminal.slave if self._terminal else None,
-        )
+        environment = injection.environment_with_agent(wanted, self._socket, self._shared)
+        command = Command(order["command"], environment, self._streams.for_the_job)
+        await self._say_how_to_reach_us()
         searching = asyncio.ensure_future(self._look_for_missed_pythons())
         status = await command.status
         telling = asyncio.ensure_future(self._say_if_lingering())
-        left = await command.leftovers(self._switchboard.has_ranks)
+        while True:
+            while (
+                self._batch.unfinished or self._nodes.has_ranks()
+            ) and time.monotonic() < self._gives_up_at:
+                await asyncio.sleep(0.05)
+            left = await command.leftovers(self._switchboard.has_ranks)
+            if self._ending is not None or not self._batch.unfinished:
+                break
         telling.cancel()
         searching.cancel()
         if self._ending is not None:
             await self._ending
             left = tree.descendants()
-        return {"type": "finished", "status": status, "left": [[each.pid, each.name] for each in left]}
+        names = [[each.pid, each.name] for each in left]
+        return {"type": "finished", "status": status or self._batch.status, "left": names}
 
-    async def _listen_to_hub(self) -> None:
-        assert self._hub is not None
-        async for message in self._hub:
+    async def _say_how_to_reach_us(self) -> None:
+        if self._order["ticket"]:
+            self._nodes.ticket_files.append(self._order["ticket"])
+            self._nodes.want_a_port()
+        if self._keepsake:
+            bridge = helper("relay.bridge", self._socket, "uplink", f"{self._keepsake}.end")
+            await self._to_hub({"type": "way-back", "command": bridge, "log": f"{self._keepsake}.log"})
+        elif self._shared and "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ:
+            way = {"job": os.environ["SLURM_JOB_ID"], "node": os.environ["SLURMD_NODENAME"]}
+            bridge = helper("relay.bridge", os.path.join(self._folder, "hub"))
+            with contextlib.suppress(OSError):
+                shared.write(os.path.join(self._shared, shared.BATCH_JOB), {**way, "bridge": bridge})
+
+    async def _listen_to(self, hub: Link) -> None:
+        async for message in hub:
             self._obey(message)
-        self._lose_hub()
+        hub.close()
+        if self._hub is not hub:
+            return
+        self._hub = None
+        if self._keepsake:
+            self._switchboard.cut_off(paused=False)
+            await self._nodes.tell_all("away")
+        else:
+            await self._dismiss_everybody()
 
     def _obey(self, message: Message) -> None:
         kind = message["type"]
         if kind == "to":
             self._switchboard.deliver(message["processes"], message["message"])
-        elif kind == "start":
-            self._order.set_result(message)
+        elif kind == "via":
+            self._nodes.deliver(message["node"], message["message"])
+        elif kind == "files" and self._hub is not None:
+            self._hub.send(_answer(message))
+        elif kind == "certificate":
+            self._chores.start(self._nodes.open_the_port(message["key"], message["certificate"]))
         elif kind == "terminate":
-            self._ending = self._ending or asyncio.ensure_future(tree.end_all(message["kill"]))
+            self._ending = self._ending or asyncio.ensure_future(self._end(message))
         elif kind == "signal":
             tree.signal_all(message["number"])
-        elif kind == "input" and self._terminal is not None:
-            self._terminal.type_in(message["data"].encode("latin-1"))
-        elif kind == "resize" and self._terminal is not None:
-            self._terminal.resize(*message["size"])
+        elif kind == "input":
+            self._streams.type_in(message["data"].encode("latin-1"))
+        elif kind == "resize" and self._streams.terminal is not None:
+            self._streams.terminal.resize(*message["size"])
 
-    def _lose_hub(self) -> None:
-        self._hub = None
+    async def _end(self, order: Message) -> None:
+        self._gives_up_at = time.monotonic() + _SECONDS_FOR_OTHER_HOSTS_TO_END
+        if order["spares_batch_jobs"]:
+            await self._dismiss_everybody()
+        await self._batch.cancel()
+        await tree.end_all(order["kill"])
+        await self._batch.cancel()  # one that was being submitted just then
+
+    async def _dismiss_everybody(self) -> None:
+        shared.remove(self._shared)
         if self._server is not None:
             self._server.close()
         self._switchboard.hang_up()
+        self._batch.let_go()
+        await self._nodes.close()
+
+    async def _on_hubs_return(self, hub: Link, _message: Message) -> None:
+        earlier, self._hub = self._hub, hub
+        if earlier is not None:
+            earlier.close()
+        hub.keep_alive()
+        hub.send(self._switchboard.roll_call())
+        await self._nodes.tell_all("back")
+        await self._listen_to(hub)
+
+    async def _on_slurm_call(self, _caller: Link, message: Message) -> None:
+        self._nodes.want_a_port()
+        if message["job"]:
+            self._batch.on_submitted(message["job"])
 
     async def _to_hub(self, message: Message) -> None:
-        self._pass_output()  # what a rank printed before it stopped comes first
+        self._streams.pass_on()  # what a rank printed before it stopped comes first
         hub = self._hub
         if hub is not None:
             hub.send(message)
             await hub.drain()
 
-    def _pass_output(self) -> None:
-        for _ in range(16):
-            data = self._terminal.read() if self._terminal else b""
-            if not data:
-                return
-            if self._hub is not None and not self._hub.is_congested:
-                self._hub.send({"type": "output", "data": data.decode("latin-1")})
-            else:
-                with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
-                    stderr.write(data)
-
     async def _say_if_lingering(self) -> None:
-        await asyncio.sleep(_SEARCH_SECONDS)
-        await self._to_hub({"type": "lingering"})
+        if not self._batch.unfinished:
+            await asyncio.sleep(_LINGER_SECONDS)
+            await self._to_hub({"type": "lingering"})
 
     async def _look_for_missed_pythons(self) -> None:
         suspects: set[int] = set()
-        delay = 0.25
-        while self._hub is not None:
+        for delay in tree.ever_longer_delays():
             await asyncio.sleep(delay)
-            delay = min(delay * 1.5, _SEARCH_SECONDS)
-            absent = {each.pid for each in tree.descendants() if not self._switchboard.has_joined(each.pid)}
+            absent = {each.pid for each in tree.descendants()}.difference(self._switchboard.pids)
             for pid in absent & suspects:
                 reason = injection.why_no_agent(*tree.launch_details(pid))
                 if reason is not None:
@@ -143,15 +195,43 @@ class Relay:
             suspects = absent
 
 
-async def _serve(hub: socket.socket) -> None:
-    await Relay(await Link.over(hub)).run()
+def _answer(question: Message) -> Message:
+    try:
+        return {
+            "type": "files",
+            "id": question["id"],
+            "result": getattr(files, question["ask"])(question["about"]),
+        }
+    except (OSError, ValueError):
+        return {"type": "files", "id": question["id"], "result": None}
 
 
-def main() -> None:
+async def _serve(connection: socket.socket, keepsakes: str | None) -> None:
+    hub = await Link.over(connection)
+    if keepsakes:
+        hub.keep_alive()
+    hub.send({"type": "ready", "python": sys.executable})
+    async for message in hub:
+        if message["type"] == "files":
+            hub.send(_answer(message))
+        elif message["type"] == "start":
+            await Relay(hub, message, keepsakes).run()
+            break
+
+
+def main(descriptor: str, keepsakes: str | None = None) -> None:
+    """The hub is at `descriptor` or, with `keepsakes`, at the far end of stdin and stdout."""
     # The terminal's signals are for the job and the hub. A handler, unlike SIG_IGN, is not inherited.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    hub = socket.socket(fileno=int(sys.argv[1]))
-    hub.set_inheritable(False)
-    asyncio.run(_serve(hub))
+    if keepsakes is None:
+        hub = socket.socket(fileno=int(descriptor))
+        hub.set_inheritable(False)
+        asyncio.run(_serve(hub, None))
+    else:
+        hub, theirs = socket.socketpair()
+        sending = pump.join_stdio(theirs)
+        asyncio.run(_serve(hub, keepsakes))
+        hub.close()
+        sending.join(_LINGER_SECONDS)

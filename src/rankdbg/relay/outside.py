@@ -5,12 +5,19 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import shutil
 import subprocess
+import sys
 
 from rankdbg.wire.framing import Message
 from rankdbg.wire.messages import Frame
 
 _PY_SPY_SECONDS = 5
+
+
+def find_py_spy(*candidates: str) -> str | None:
+    beside_python = os.path.join(os.path.dirname(sys.executable), "py-spy")
+    return next(filter(None, map(shutil.which, (*candidates, beside_python, "py-spy"))), None)
 
 
 async def main_stack(py_spy: str | None, pid: int) -> Message:

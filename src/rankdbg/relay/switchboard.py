@@ -3,74 +3,121 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from itertools import count
-from typing import Awaitable, Callable, NamedTuple
+from typing import Awaitable, Callable
 
 from rankdbg.relay import outside, tree
+from rankdbg.relay.chores import Chores
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
+from rankdbg.wire.processes import peer_of
+
+MAX_AGENTS = 8192
+_ABOUT_ITS_ROLE = ("hello", "declare", "launcher", "left")
 
 
-class Member(NamedTuple):
-    link: Link
-    pid: int
-    is_worker: bool = False
+class Member:
+    def __init__(self, link: Link, pid: int) -> None:
+        self.link = link
+        self.pid = pid
+        self.is_worker = False
+        self.story: list[Message] = []  # what a hub that was away must hear again
 
 
 class Switchboard:
     def __init__(self, to_hub: Callable[[Message], Awaitable[None]]) -> None:
+        self.py_spy: str | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        # For callers that are not agents, by the type of their first message.
+        self.visitors: dict[str, Callable[[Link, Message], Awaitable[None]]] = {}
         self._to_hub = to_hub
         self._members: dict[int, Member] = {}
         self._number_of_pid: dict[int, int] = {}
         self._numbers = count(1)
-        self._readings: set[asyncio.Future[None]] = set()
-        self.py_spy: str | None = None
+        self._chores = Chores()
+        self._cut_off: Message | None = None
+
+    @property
+    def pids(self) -> list[int]:
+        return list(self._number_of_pid)
 
     def has_ranks(self) -> bool:
         """Ranks, or launchers that may start some."""
         return any(not member.is_worker for member in self._members.values())
 
-    def has_joined(self, pid: int) -> bool:
-        return pid in self._number_of_pid
+    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = writer.get_extra_info("socket")
+        # A file's folder guards it, and lets in a job that changes its user. An abstract name has no guard.
+        is_guarded = isinstance(connection.getsockname(), str)
+        if len(self._members) < MAX_AGENTS and (is_guarded or peer_of(connection)[1] == os.geteuid()):
+            self._chores.start(self._serve(Link(reader, writer)))
+        else:
+            writer.close()
 
-    async def serve_agent(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link, number = Link(reader, writer), next(self._numbers)
+    async def _serve(self, link: Link) -> None:
+        first = await link.receive() or {}
         try:
-            async for message in link:
-                if message.get("type") == "hello":
-                    self._admit(number, link, message)
-                await self._to_hub({"type": "from", "process": number, "message": message})
+            if first.get("type") == "hello":
+                await self._serve_agent(link, first)
+            elif visit := self.visitors.get(first.get("type", "")):
+                await visit(link, first)
         finally:
             link.close()
-            member = self._members.pop(number, None)
-            if member is not None:
-                if self._number_of_pid.get(member.pid) == number:
-                    del self._number_of_pid[member.pid]
-                await self._to_hub({"type": "from", "process": number, "message": {"type": "left"}})
 
-    def _admit(self, number: int, link: Link, hello: Message) -> None:
-        pid = hello["pid"]
-        known = (self._number_of_pid.get(ancestor) for ancestor in tree.ancestors(pid))
+    async def _serve_agent(self, link: Link, hello: Message) -> None:
+        number, member = next(self._numbers), Member(link, hello["pid"])
+        known = (self._number_of_pid.get(ancestor) for ancestor in tree.ancestors(member.pid))
         hello["parent"] = next(filter(None, known), None)
-        self._members[number] = Member(link, pid)
-        self._number_of_pid[pid] = number
+        self._members[number], self._number_of_pid[member.pid] = member, number
+        self.on_change()
+        if self._cut_off is not None:
+            link.send(self._cut_off)
+        try:
+            await self._pass_on(number, hello)
+            async for message in link:
+                await self._pass_on(number, message)
+        finally:
+            del self._members[number]
+            if self._number_of_pid.get(member.pid) == number:
+                del self._number_of_pid[member.pid]
+        await self._to_hub({"type": "from", "process": number, "message": {"type": "left"}})
+        self.on_change()
+
+    async def _pass_on(self, number: int, message: Message) -> None:
+        if message.get("type") in _ABOUT_ITS_ROLE:
+            story = self._members[number].story
+            story[3:] = [*story[3:][-4:], message]
+        await self._to_hub({"type": "from", "process": number, "message": message})
 
     def deliver(self, numbers: list[int], message: Message) -> None:
         data = encode(message)
         for number in numbers:
             member = self._members.get(number)
             if member is not None and message.get("method") == "stack_from_outside":
-                reading = asyncio.ensure_future(self._answer_for(number, member.pid, message["id"]))
-                self._readings.add(reading)
-                reading.add_done_callback(self._readings.discard)
+                self._chores.start(self._answer_for(number, member.pid, message["id"]))
             elif member is not None:
                 member.link.send_encoded(data)
                 if message["type"] == "assign":
-                    self._members[number] = member._replace(is_worker=message["worker"])
+                    member.is_worker = message["worker"]
+                    self.on_change()
 
     async def _answer_for(self, number: int, pid: int, request: int) -> None:
         reply = {"type": "reply", "id": request, **await outside.main_stack(self.py_spy, pid)}
         await self._to_hub({"type": "from", "process": number, "message": reply})
+
+    def cut_off(self, paused: bool, cause: str = "") -> None:
+        """Let the processes run on until the hub is back. `paused` keeps their deadlines from passing."""
+        self._cut_off = {"type": "cut-off", "paused": paused, "cause": ""}
+        for place, member in enumerate(reversed(list(self._members.values()))):
+            member.link.send({**self._cut_off, "cause": "" if place else cause})
+
+    def roll_call(self) -> Message:
+        self._cut_off = None
+        return {
+            "type": "present",
+            "stories": [[number, each.story] for number, each in self._members.items()],
+        }
 
     def hang_up(self) -> None:
         """With its link closed, an agent lets its process run as it would without us."""

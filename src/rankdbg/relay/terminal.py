@@ -14,20 +14,13 @@ class JobTerminal:
         self.master, self.slave = os.openpty()
         os.set_blocking(self.master, False)
         # The relay leads the session. If the user's script did, its end would hang up on its background jobs.
-        fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
+        with contextlib.suppress(OSError):
+            os.setsid()
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(self.slave, termios.TIOCSCTTY, 0)
         attributes = termios.tcgetattr(self.slave)
         attributes[1] &= ~termios.OPOST  # the real terminal translates line ends
         termios.tcsetattr(self.slave, termios.TCSANOW, attributes)
 
     def resize(self, columns: int, rows: int) -> None:
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
-
-    def read(self) -> bytes:
-        try:
-            return os.read(self.master, 1 << 16)
-        except OSError:
-            return b""
-
-    def type_in(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self.master, data)

@@ -8,7 +8,7 @@ import ctypes
 import os
 import signal
 import time
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_END_WILLINGLY = 3.0
@@ -19,6 +19,7 @@ class Descendant(NamedTuple):
     pid: int
     parent: int
     name: str
+    session: int
     has_ended: bool
 
 
@@ -31,10 +32,10 @@ def _read(pid: int) -> Descendant | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             head, _, tail = file.read().rpartition(b")")
-        state, parent = tail.split()[:2]
+        state, parent, _, session = tail.split()[:4]
     except (OSError, ValueError):
         return None
-    return Descendant(pid, int(parent), os.fsdecode(head.partition(b"(")[2]), state in b"ZX")
+    return Descendant(pid, int(parent), os.fsdecode(head.partition(b"(")[2]), int(session), state in b"ZX")
 
 
 def ancestors(pid: int) -> Iterator[int]:
@@ -43,15 +44,16 @@ def ancestors(pid: int) -> Iterator[int]:
         yield pid
 
 
-def descendants() -> list[Descendant]:
+def descendants(roots: Iterable[int] | None = None) -> list[Descendant]:
+    """Ours, or else the given processes with theirs."""
     children: dict[int, list[Descendant]] = {}
     for name in os.listdir("/proc"):
         if name.isdecimal() and (process := _read(int(name))) is not None:
             children.setdefault(process.parent, []).append(process)
-    found = children.pop(os.getpid(), [])
+    found = children.pop(os.getpid(), []) if roots is None else list(filter(None, map(_read, roots)))
     for process in found:
         found += children.pop(process.pid, [])
-    return [process for process in found if not process.has_ended]
+    return [process for process in dict.fromkeys(found) if not process.has_ended]
 
 
 def is_empty() -> bool:
@@ -63,17 +65,29 @@ def is_empty() -> bool:
     return False
 
 
-def signal_all(number: int) -> None:
-    for process in descendants():
+def ever_longer_delays() -> Iterator[float]:
+    """Between looks at the tree, which changes most at the start."""
+    delay = 0.25
+    while True:
+        yield delay
+        delay = min(delay * 1.5, 2.0)
+
+
+def signal_all(number: int, roots: list[int] | None = None) -> None:
+    for process in descendants(roots):
         with contextlib.suppress(OSError):
             os.kill(process.pid, number)
 
 
-async def end_all(without_warning: list[int]) -> None:
+async def end_all(without_warning: list[int], roots: list[int] | None = None) -> None:
     began = time.monotonic()
     warned: set[int] = set()
-    while not is_empty() and (waited := time.monotonic() - began) < _SECONDS_TO_END_WILLINGLY + 1.5:
-        for process in descendants():
+    while (waited := time.monotonic() - began) < _SECONDS_TO_END_WILLINGLY + 1.5:
+        found = descendants(roots)
+        if is_empty() if roots is None else not found:
+            return
+        roots = roots and [process.pid for process in found]  # those that are not ours drift off as orphans
+        for process in found:
             with contextlib.suppress(OSError):
                 if process.pid in without_warning or waited > _SECONDS_TO_END_WILLINGLY:
                     os.kill(process.pid, signal.SIGKILL)

@@ -31,7 +31,7 @@ def parse_object(data: bytes) -> Message:
 
 class Decoder:
     def __init__(self, limit: int = MAX_MESSAGE_BYTES) -> None:
-        self._limit = limit
+        self.limit = limit
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
@@ -40,6 +40,6 @@ class Decoder:
             lines[0] = bytes(self._partial) + lines[0]
             self._partial.clear()
         self._partial += rest
-        if max(map(len, [*lines, self._partial])) > self._limit:
-            raise ProtocolError(f"a message is longer than {self._limit} bytes")
+        if max(map(len, [*lines, self._partial])) > self.limit:
+            raise ProtocolError(f"a message is longer than {self.limit} bytes")
         return [parse_object(line) for line in lines]

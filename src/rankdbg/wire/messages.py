@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
-# The job's environment holds these two: the relay's socket, and the file that starts an agent.
+# In the job's environment: the relay's socket, the file that starts an agent, and HOST:SHARED_FOLDER.
 RELAY_VARIABLE = "RANKDBG_RELAY"
 AGENT_VARIABLE = "RANKDBG_AGENT"
+JOB_VARIABLE = "RANKDBG_JOB"
+# DeepSpeed and Open MPI carry only variables with their prefix to other nodes.
+CARRIED_PREFIXES = ("", "PYTHON_", "OMPI_")
+
+OFFLINE = dict.fromkeys(
+    ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_EVALUATE_OFFLINE"), "1"
+)
 
 MAIN_THREAD = 0
 
@@ -32,6 +39,7 @@ class Claim(TypedDict):
 
 
 class Hello(TypedDict):
+    host: str
     pid: int
     command: str
     claim: Claim | None
@@ -75,8 +83,17 @@ class Settings(TypedDict):
     just_my_code: bool
     stop_on_entry: bool
     keep_timeouts: bool
+    offline: bool
     pycharm: str  # the Debug Server that takes the rank in `ranks`
     roots: list[tuple[str, str]]  # for PyCharm: its folders, and ours
+
+
+class SlurmJob(TypedDict):
+    id: str
+    state: str
+    reason: str
+    nodes: str
+    seconds_left: int | None
 
 
 class Wait(TypedDict):

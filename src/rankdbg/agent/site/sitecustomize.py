@@ -12,7 +12,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 def _start_agent():
     # type: () -> None
-    if "rankdbg" in sys.modules or "RANKDBG_RELAY" not in os.environ:
+    signs = ("RANKDBG_RELAY", "RANKDBG_JOB", "PYTHON_RANKDBG_JOB", "OMPI_RANKDBG_JOB")
+    if "rankdbg" in sys.modules or not any(name in os.environ for name in signs):
         return
     import importlib.machinery
     import importlib.util

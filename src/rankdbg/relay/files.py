@@ -1,0 +1,53 @@
+"""Answers a faraway hub's questions about the files here."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from itertools import islice, takewhile
+
+_MAX_BYTES = 4 << 20
+_MAX_FOLDERS_SEARCHED = 5000
+
+
+def enter(folders: list[str]) -> str | None:
+    """Work in the first that exists."""
+    for folder in map(os.path.expanduser, folders):
+        if os.path.isdir(folder):
+            os.chdir(folder)
+            os.environ["PWD"] = os.getcwd()
+            return os.getcwd()
+    return None
+
+
+def real(paths: list[str]) -> list[str | None]:
+    return [
+        os.path.realpath(path) if os.path.exists(path) else None for path in map(os.path.expanduser, paths)
+    ]
+
+
+def read(path: str) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.read(_MAX_BYTES).decode("latin-1")
+
+
+def search(path: str) -> str | None:
+    """The one file whose path ends most like this one: below the working folder, or in a library."""
+    parts = path.replace("\\", "/").split("/")
+    found = []
+    for folder, subfolders, names in islice(os.walk(os.getcwd()), _MAX_FOLDERS_SEARCHED):
+        subfolders[:] = [name for name in subfolders if name[0] != "." and name != "site-packages"]
+        found += [os.path.join(folder, parts[-1])] * (parts[-1] in names)
+    if not found:
+        prefix, inside = os.path.dirname(os.path.dirname(sys.executable)), path.rpartition("-packages/")[2]
+        found = glob.glob(f"{glob.escape(prefix)}/lib/python*/*-packages/{glob.escape(inside)}")
+    likeness = {each: _shared_ending(each.split("/"), parts) for each in found}
+    best = {os.path.realpath(each) for each in found if likeness[each] == max(likeness.values())}
+    return best.pop() if len(best) == 1 else None
+
+
+def _shared_ending(one: list[str], other: list[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, reversed(one), reversed(other))))

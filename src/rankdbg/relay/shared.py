@@ -1,0 +1,63 @@
+"""A job's folder on the file system that all nodes see. It holds no socket, only small private files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from typing import Any
+
+TICKET = "ticket"
+WISH = "wish-"  # a node asks for the ticket
+STRANDED = "stranded-"  # a node cannot dial, and asks to be fetched
+BATCH_JOB = "batch-job"  # how to reach a hub that runs inside a Slurm job
+
+
+def root() -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.abspath(os.environ.get("RANKDBG_SHARED_DIR") or os.path.join(state, "rankdbg", "jobs"))
+
+
+def create(job_id: str) -> str:
+    """Empty if there can be none. A job on one host does not need it."""
+    folder = os.path.join(root(), job_id)
+    try:
+        os.makedirs(root(), 0o700, exist_ok=True)
+        os.mkdir(folder, 0o700)
+    except OSError:
+        return ""
+    return folder
+
+
+def remove(folder: str) -> None:
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def names_in(folder: str) -> list[str] | None:
+    """Listing, unlike asking for one name, makes NFS look again."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return None
+
+
+def write(path: str, content: object) -> None:
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            json.dump(content, file)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def read(path: str) -> Any:
+    """None unless the file is whole, and ours: what it says may be run."""
+    with contextlib.suppress(OSError, ValueError), open(path) as file:
+        if os.fstat(file.fileno()).st_uid == os.geteuid():
+            return json.load(file)
+    return None

@@ -1,0 +1,183 @@
+"""Over ssh through a jump host, and in containers. The server has Python, and nothing of ours."""
+
+import secrets
+
+import pytest
+
+from support import tools
+from support.editor import launch
+from support.lab import until
+from support.sandbox import ODD_WORDS, plain_ranks, require, starts_in, values
+from support.terminal import Terminal
+
+
+@pytest.fixture
+def there(lab, login):
+    """A folder on the server, with a copy of each program that it is given."""
+    folder = f"/home/{secrets.token_hex(4)}"
+    lab.run("server", f"mkdir {folder}", "alice")
+
+    def upload(program, name=None):
+        path = f"{folder}/{name or program.path.name}"
+        lab.run(
+            "server", f"mkdir -p $(dirname {path}); cat > {path}", "alice", stdin=program.path.read_text()
+        )
+        return path
+
+    upload.folder = folder
+    upload.options = ["--ssh", "server", "--cwd", folder]
+    return upload
+
+
+@pytest.fixture
+def container(lab, login):
+    def start(engine, host, folder, root=""):
+        """It has no network, and `folder` as /work."""
+        lab.install_engine(engine, host)
+        name = secrets.token_hex(4)
+        mounts = [f"{root}{path}:{path}:ro" for path in ("/usr", "/etc/alternatives", "/etc/ld.so.cache")]
+        flags = " ".join(f"-v {mount}" for mount in [*mounts, f"{folder}:/work"])
+        lab.run(
+            host, f"{engine} run -d --name {name} --network none -e PATH=/usr/bin {flags} empty sleep 600"
+        )
+        login.cleanups.callback(lab.run, host, f"{engine} kill {name}")
+        return name
+
+    return start
+
+
+def test_ranks_over_ssh_with_arguments_streams_and_status_intact(lab, login, there):
+    job = login.copy("started.py")
+    there(job)
+    script = 'python3 started.py "$@"; cat; echo complaint >&2; exit 3'
+    with open(login.write("typed\n", "input").path) as stdin:
+        command = ["sh", "-c", script, "sh", *ODD_WORDS, "line\nbreak"]
+        run = login.rankdbg(
+            "run", *there.options, "-b", job.at("start"), "-x", "p RANK", *command, stdin=stdin
+        )
+    assert starts_in(run.out) == [{"args": [*ODD_WORDS, "line\nbreak"], "cwd": there.folder, "env": {}}]
+    assert (run.status, run.err) == (3, "complaint\n")
+    assert "rank 0: 0\n" in run.out
+    assert run.out.endswith("typed\n")
+    login.rankdbg("run", *there.options, "true")
+    assert len(lab.run("server", "ls /home/.cache/rankdbg | grep -v '[.]'").split()) == 1
+    until(lambda: not lab.pythons_on("server"))
+
+
+def test_the_prompt_over_ssh_and_quit(lab, login, there):
+    job = login.copy("count.py")
+    there(job)
+    terminal = Terminal(
+        login, "run", *there.options, "-b", job.at("call"), *plain_ranks(2, "count.py", "python3")
+    )
+    terminal.wait_for_prompt("0-1")
+    assert "# @call" in terminal.command("list")
+    terminal.press("quit\r")
+    assert terminal.finish() == 143
+    until(lambda: not lab.pythons_on("server"))
+
+
+def test_an_entry_finds_files_by_name_serves_the_rest_and_warns_of_a_difference(login, there):
+    job = login.write("import helper\nhelper.work()  # @call\n", "src/job.py")
+    there(job, "deep/src/job.py")
+    helper = login.write("def work():\n    return 'only there'\n", "helper.py")
+    there(helper, "deep/src/helper.py")
+    helper.path.unlink()
+    job.path.write_text(job.path.read_text() + "# edited\n")
+    editor = launch(login, program=str(job), options=there.options)
+    editor.run_to(job, "call")
+    assert str(job) in editor.output("differs from")
+    assert editor.top(1)["source"]["path"] == str(job)
+    editor.step("stepIn", 1)
+    source = editor.top(1)["source"]
+    served = editor.request("source", source=source, sourceReference=source["sourceReference"])
+    assert "only there" in served["content"]
+    assert editor.finish(job) == 0
+
+
+def test_map_and_a_breakpoint_in_a_file_that_is_only_there(login, there):
+    job = login.copy("count.py")
+    path, line = there(job, "code/count.py"), job.line("call")
+    job.path.unlink()
+    options = ["--ssh", "server", "--map", f".={there.folder}/code"]
+    run = login.debug(["python3", "count.py"], "status", breaks=[f"count.py:{line}"], options=options)
+    assert run.answers[0]["groups"][0]["file"] == path
+
+
+def test_the_job_outlives_the_link_and_the_session_returns(lab, login, there):
+    job = login.copy("ticks.py")
+    there(job)
+    run = login.start("run", *there.options, "python3", "ticks.py")
+    run.stdout.wait_for("is up")
+    with lab.firewall("server", "-p tcp -j DROP"):
+        run.stderr.wait_for("The link is lost")
+    run.stderr.wait_for("The link is back")
+    assert values(login.rankdbg("attach", "--json", "-x", "p host").answers[0]) == {0: "'server'"}
+    with lab.firewall("server", "-p tcp -j REJECT --reject-with tcp-reset"):
+        log = run.stderr.wait_for(r"writes its output to (\S+log)", times=2)[1]
+        lab.run("server", f"touch {there.folder}/end")
+        until(lambda: not lab.pythons_on("server"))
+    assert run.finish().status == 0
+    assert lab.run("server", f"cat {log}") == "server is done"
+
+
+def test_a_container_on_a_server(login, there, container):
+    job = login.copy("started.py")
+    there(job)
+    options = [
+        "--ssh",
+        "server",
+        "--container",
+        container("docker", "server", there.folder),
+        "--cwd",
+        "/work",
+    ]
+    run = login.debug(
+        ["python3", "started.py", *ODD_WORDS], "status", breaks=[job.at("start")], options=options
+    )
+    assert run.answers[0]["groups"][0]["file"] == "/work/started.py"
+    assert starts_in(run.err)[0]["args"] == ODD_WORDS
+
+
+MPI = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("mpi")
+    value = torch.full([1], 7.0 * (dist.get_rank() == 0))
+    if dist.get_rank() == 0:
+        dist.send(value, 1)  # @send
+    else:
+        dist.recv(value, 0)
+    dist.barrier()  # @met
+"""
+
+
+def test_torchs_mpi_backend_in_podman_with_paths_from_its_mounts(lab, login, container):
+    root = tools.TOOLS / "debian13"
+    require((root / ".complete").exists(), "Debian 13's torch")
+    job = login.write(MPI)
+    login.prefix = lab.on("node2", "root", login.folder)
+    options = ["--container", container("podman", "node2", login.folder, root)]
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+    commands = ["status", "continue", "p value.item(), dist.get_backend()"]
+    run = login.debug(
+        [*mpirun, "python3", "job.py"], *commands, breaks=[job.at("send"), job.at("met")], options=options
+    )
+    assert run.answers[0]["groups"][1]["detail"] == "waiting in recv for rank 0"
+    assert values(run.answers[2]) == dict.fromkeys([0, 1], "(7.0, 'mpi')")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--ssh", "nowhere"], "Could not resolve hostname"),
+        (["--ssh", "bob@node1"], "Permission denied"),
+        (["--ssh", "server", "--container", "absent"], "Cannot enter the container absent"),
+        (["--ssh", "server", "--cwd", "/absent"], "no folder /absent"),
+        (["--ssh", "server", "--module", "absent"], "Cannot load the module absent on server"),
+        (["--conda", "absent"], "no conda"),
+    ],
+)
+def test_each_way_of_failing_is_named(login, options, message):
+    run = login.rankdbg("run", *options, "true")
+    assert run.status in (2, 125)
+    assert message in run.err.splitlines()[-1]

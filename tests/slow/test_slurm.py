@@ -1,0 +1,159 @@
+"""A real two-node Slurm cluster, used from its login node by somebody who is not root."""
+
+import json
+import re
+
+import pytest
+
+from support import tools
+from support.lab import until
+from support.sandbox import places, values
+from support.terminal import Terminal
+
+HOSTS = {0: "'node1'", 1: "'node2'"}
+SBATCH = ["sbatch", "-p", "gpu", "-N", "2", "-n", "2", "--gres=gpu:2", "run.sh"]
+
+
+@pytest.fixture(autouse=True)
+def cluster(lab):
+    assert lab.slurm
+    yield
+    lab.run("login", "scancel -u alice")
+    until(lambda: not lab.run("login", "squeue -h"))
+
+
+def batch_script(login, *lines):
+    login.write("\n".join(["#!/bin/bash", *lines]), "run.sh")
+
+
+def steps_on_both_nodes(login, job, command, **more):
+    run = login.debug(command, "p host", "next", breaks=[job.at("reduce")], **more)
+    assert values(run.answers[0]) == HOSTS
+    assert places(run.answers[1]) == dict.fromkeys(HOSTS, ("stopped", job.line("after")))
+    assert "node1 has 2.0" in run.err
+    assert "node2 has 2.0" in run.err
+    return run
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "srun python hosts.py",
+        "srun torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1:29501 hosts.py",
+    ],
+)
+def test_sbatch(lab, login, launch):
+    job = login.copy("hosts.py")
+    batch_script(login, launch, "exit 7")
+    run = steps_on_both_nodes(login, job, SBATCH, status=7)
+    assert re.search(r"Slurm job \d+: running on node\[1-2\]", run.err)
+    until(lambda: not any(map(lab.pythons_on, ["login", "node1", "node2"])))
+    assert not list(login.folder.glob("state/rankdbg/jobs/*"))
+
+
+def test_deepspeed_with_its_slurm_launcher(login):
+    tools.package("deepspeed")
+    job = login.copy("hosts.py")
+    login.write("node1 slots=1\nnode2 slots=1\n", "hostfile")
+    batch_script(login, "DS_ACCELERATOR=cpu deepspeed -H hostfile --launcher slurm --no_ssh_check hosts.py")
+    steps_on_both_nodes(login, job, SBATCH)
+
+
+@pytest.mark.parametrize("prefix", ["srun -N2", "salloc -N2 srun"])
+def test_srun_and_salloc(login, prefix):
+    job = login.copy("ticks.py")
+    (login.folder / "end").touch()
+    run = login.debug([*prefix.split(), "python", job], "p host", breaks=[job.at("up")])
+    assert values(run.answers[0]) == HOSTS
+
+
+@pytest.mark.parametrize(
+    ("flag", "directive", "sruns"),
+    [("--export=NONE", "", ""), ("-Q", "#SBATCH --export=NONE", ""), ("--parsable", "", "--export=NONE")],
+)
+def test_export_none(login, flag, directive, sruns):
+    job = login.copy("ticks.py")
+    (login.folder / "end").touch()
+    batch_script(login, directive, f"srun {sruns} /usr/bin/python3 ticks.py")  # a Python without rankdbg
+    command = ["sbatch", flag, "-N2", "run.sh"]
+    run = login.debug(command, "p host", "p os.getenv('MINE')", breaks=[job.at("up")], env={"MINE": "1"})
+    assert (values(run.answers[0]), values(run.answers[1])) == (HOSTS, {0: "None", 1: "None"})
+
+
+def test_a_script_that_is_piped_into_sbatch(login):
+    job = login.copy("ticks.py")
+    (login.folder / "end").touch()
+    login.write(
+        "sbatch <<END\n#!/bin/sh\n#SBATCH -N2 --export=NONE\nsrun /usr/bin/python3 ticks.py\nEND", "go.sh"
+    )
+    assert values(login.debug(["bash", "go.sh"], "p host", breaks=[job.at("up")]).answers[0]) == HOSTS
+
+
+def test_nodes_that_cannot_dial_are_fetched(lab, login):
+    job = login.copy("hosts.py")
+    batch_script(login, "srun python hosts.py")
+    with lab.firewall("login", "-p tcp --dport 7100 -j DROP"):
+        steps_on_both_nodes(login, job, SBATCH, env={"RANKDBG_PORT": "7100"})
+
+
+@pytest.mark.parametrize("command", [SBATCH, ["srun", "-N2", "--gres=gpu:2", "true"]])
+def test_a_pending_job_shows_why_and_can_be_stopped_by_its_slurm_id(lab, login, command):
+    lab.run("login", "sbatch -o /dev/null -N2 --gres=gpu:2 --wrap 'sleep 600'", "alice")
+    batch_script(login, "true")
+    run = login.start("run", *command)
+    job = run.stderr.wait_for(r"Slurm job (\d+): pending \(Resources\)")[1]
+    (listed,) = json.loads(login.rankdbg("ps", "--json").out)["jobs"]
+    assert (listed["slurm"], listed["state"]) == ([job], "pending (Resources)")
+    assert login.rankdbg("stop", job).status == 0
+    assert run.finish().status != 0
+    assert f"{job},CANCELLED" in lab.run("login", "squeue -h -t all -o %i,%T")
+
+
+def test_a_paused_job_warns_of_its_time_limit_and_quit_cancels_it(lab, login):
+    job = login.copy("ticks.py")
+    batch_script(login, "#SBATCH --time=4", "srun python ticks.py")
+    terminal = Terminal(login, "run", "-b", job.at("tick"), *SBATCH)
+    terminal.wait_for(r"time limit ends job \d+ in 2\d\d s")
+    terminal.wait_for("node2 is up")
+    terminal.wait_for_prompt()
+    terminal.press("quit\r")
+    assert terminal.finish() == 143
+    assert not lab.run("login", "squeue -h -t R")
+
+
+def test_detach_and_a_logout_leave_the_job_running(lab, login):
+    job = login.copy("ticks.py")
+    batch_script(login, "srun python ticks.py")
+    terminal = Terminal(login, "run", "-b", job.at("tick"), *SBATCH)
+    terminal.wait_for_prompt()
+    terminal.press("detach\r")
+    terminal.wait_for("Detached")
+    terminal.child.close(force=True)
+    until(lambda: not lab.pythons_on("login"))
+    (login.folder / "end").touch()
+    until(lambda: not lab.run("login", "squeue -h"))
+    assert next(login.folder.glob("slurm-*.out")).read_text().count("is done") == 2
+
+
+def test_attach_from_the_login_node_to_a_run_inside_the_batch_script(lab, login):
+    login.copy("ticks.py")
+    batch_script(login, "#SBATCH -o log", "rankdbg run -- srun python ticks.py")
+    job = login.spawn(["sbatch", "--parsable", "-N2", "run.sh"]).finish().out.strip()
+    until(lambda: (login.folder / "log").exists() and (login.folder / "log").read_text().count("is up") == 2)
+    assert job in login.rankdbg("ps").out
+    assert values(login.rankdbg("attach", job, "--json", "-x", "p host").answers[0]) == HOSTS
+    assert login.rankdbg("stop", job).status == 0
+    until(lambda: not lab.run("login", "squeue -h"))
+    assert json.loads(login.rankdbg("ps", "--json").out) == {"jobs": []}
+
+
+def test_doctor_shows_where_the_nodes_differ(login):
+    login.write('[ $(hostname) = node2 ] && export PATH=/usr/bin LOADEDMODULES=cuda/12\nexec "$@"', "wrap")
+    checks = json.loads(login.rankdbg("doctor", "--json", "srun", "-N2", "sh", "wrap").out)["checks"]
+    assert {each["host"]: each["status"] for each in checks if each["name"] == "hub"} == {
+        "node1": "ok",
+        "node2": "ok",
+    }
+    differences = " ".join(each["message"] for each in checks if each["name"] == "differences")
+    for part in ("(/usr/bin/python", "on node1; none on node2", "Modules: none on node1; cuda/12 on node2"):
+        assert part in differences
