@@ -49,7 +49,8 @@ def main():
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(128, (32, 16))]
     trainer = VisibleTrainer(get_peft_model(Qwen2ForCausalLM(config), lora), arguments, train_dataset=data)
     result = trainer.train()
-    print(f"rank {arguments.process_index} finished {result.global_step} steps\n", end="", flush=True)
+    outcome = f"finished {result.global_step} steps, loss {result.training_loss.hex()}"
+    print(f"rank {arguments.process_index} {outcome}\n", end="", flush=True)
 
 
 if __name__ == "__main__":

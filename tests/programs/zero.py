@@ -24,4 +24,4 @@ for _ in range(3):
     loss = engine(torch.full((4, 8), engine.global_rank + 1.0)).square().mean()
     engine.backward(loss)  # @backward
     engine.step()  # @after
-print(f"rank {engine.global_rank} finished\n", end="", flush=True)
+print(f"rank {engine.global_rank} finished {loss.item().hex()}\n", end="", flush=True)

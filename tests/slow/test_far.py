@@ -86,7 +86,7 @@ def test_an_entry_finds_files_by_name_serves_the_rest_and_warns_of_a_difference(
     job.path.write_text(job.path.read_text() + "# edited\n")
     editor = launch(login, program=str(job), options=there.options)
     editor.run_to(job, "call")
-    assert str(job) in editor.output("differs from")
+    editor.run.stderr.wait_for(f"{job} differs from")
     assert editor.top(1)["source"]["path"] == str(job)
     editor.step("stepIn", 1)
     source = editor.top(1)["source"]
@@ -118,7 +118,7 @@ def test_the_job_outlives_the_link_and_the_session_returns(lab, login, there):
         lab.run("server", f"touch {there.folder}/end")
         until(lambda: not lab.pythons_on("server"))
     assert run.finish().status == 0
-    assert lab.run("server", f"cat {log}") == "server is done"
+    assert lab.run("server", f"cat {log}").endswith("server is done")
 
 
 def test_a_container_on_a_server(login, there, container):

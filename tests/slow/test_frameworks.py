@@ -7,7 +7,7 @@ import pytest
 
 from support import tools
 from support.editor import listen
-from support.sandbox import free_port, places, values
+from support.sandbox import free_port, lines_of, places, values
 from support.terminal import Terminal
 
 
@@ -100,3 +100,32 @@ def test_a_zero_3_parameter_shows_its_full_shape(box):
     for shown in values(run.answers[0]).values():
         assert shown.startswith("Parameter[8, 8] float32 cpu (ZeRO-3) local shard [32] min=")
     assert "these are local shards" in run.answers[1]["groups"][1]["differences"][0]["text"]
+
+
+@pytest.mark.parametrize("name", ["finetune.py", "zero.py"])
+def test_replay_and_solo(box, name):
+    tools.package("peft")
+    tools.package("deepspeed")
+    box.copy("finetune.sh")
+    box.copy(name)
+    deepspeed = [
+        "env",
+        "DS_ACCELERATOR=cpu",
+        "deepspeed",
+        "--num_gpus=2",
+        f"--master_port={free_port()}",
+        name,
+    ]
+    command = deepspeed if name == "zero.py" else ["bash", "finetune.sh"]
+    recorded = box.rankdbg("run", "--record", "rec", "--record-ranks", "1", *command)
+    assert lines_of(1, box.rankdbg("replay", "rec").out) == lines_of(1, recorded.out) != []
+    assert "rank 5 finished" in box.rankdbg("solo", "--rank=5", "--world-size=8", *command).out
+
+
+def test_solo_has_accelerates_own_settings(box):
+    tools.package("accelerate")
+    job = box.write("import os; print(os.environ['ACCELERATE_MIXED_PRECISION'], os.environ['RANK'])")
+    run = box.rankdbg(
+        "solo", "accelerate", "launch", "--multi_gpu", "--num_processes=2", "--mixed_precision", "fp16", job
+    )
+    assert run.out == "fp16 0\n"

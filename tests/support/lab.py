@@ -51,10 +51,15 @@ Host *
   UserKnownHostsFile {lab}/known_hosts
   BatchMode yes
 """
+_SSHD = """
+HostKey {lab}/key-host
+AuthorizedKeysFile {lab}/key-%u.pub
+StrictModes no
+UsePAM no
+"""
 _PODMAN = """
 [containers]
 default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
-cgroups = "disabled"
 [engine]
 cgroup_manager = "cgroupfs"
 events_logger = "file"
@@ -104,8 +109,7 @@ class Lab:
             "etc/group": Path("/etc/group").read_text()
             + "".join(f"{name}:x:{uid}:\n" for name, uid in people),
             "etc/ssh_config": _SSH.format(lab=self.folder),
-            "etc/sshd_config": f"HostKey {self.folder}/key-host\nAuthorizedKeysFile {self.folder}/key-%u.pub\n"
-            "StrictModes no\nUsePAM no\n",
+            "etc/sshd_config": _SSHD.format(lab=self.folder),
             "known_hosts": f"* {(self.folder / 'key-host.pub').read_text()}",
             "slurm.conf": _SLURM.format(lab=self.folder),
             "gres.conf": "Name=gpu File=/run/gpu[0-1]\n",

@@ -238,4 +238,8 @@ ODD_WORDS = [
 
 def starts_in(output):
     """What each run of started.py has printed."""
-    return [json.loads(line) for line in re.findall(r"STARTED (.*)", output)]
+    return [json.loads(line) for line in re.findall(r'STARTED ({".*)', output)]
+
+
+def lines_of(rank, output):
+    return [line for line in output.splitlines() if line.startswith(f"rank {rank} ")]

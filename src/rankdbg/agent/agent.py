@@ -36,6 +36,7 @@ class Agent:
     def __init__(self) -> None:
         self.standing = Standing()
         self.on_new_settings: list[Callable[[], None]] = []
+        self.recorded_variables: dict[str, str] = {}
         self._nearby = Nearby()
         self._debugger: Debugger | None = None
         self._requests: Requests | None = None
@@ -62,6 +63,18 @@ class Agent:
             self.debugger().stop_at_entry(is_first_line)
         threads.start_hidden(self._run)
         self._hand_over_to_pycharm()
+
+    def record_if_wanted(
+        self, how_it_started: Callable[[], Message], parents_variables: dict[str, str]
+    ) -> None:
+        settings = self.standing.settings
+        if settings is not None and settings["recording"] is not None:
+            with notes.shielded("Recording"):
+                from rankdbg.replay.recorder import Recorder
+
+                self.recorded_variables = Recorder(
+                    settings["recording"], how_it_started(), parents_variables
+                ).variables
 
     def _must_wait(self, deadline: float) -> bool:
         settings = self.standing.settings

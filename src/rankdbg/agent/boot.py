@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 from types import FrameType
 from typing import Any
 
@@ -19,7 +20,7 @@ current: Agent | None = None  # for `doctor`
 
 def start() -> None:
     global current
-    if os.path.basename(identity.program()) == "rankdbg":
+    if os.path.basename(identity.program()) == "rankdbg" and sys.argv[1:2] not in (["solo"], ["replay"]):
         return  # our own command, typed in a shell that the job opened
     agent = current = Agent()
     atexit.register(agent.prepare_for_exit)
@@ -51,6 +52,7 @@ def start() -> None:
     )
     if not identity.is_started_by_multiprocessing():
         agent.join(identity.hello(), _is_in_main_module)
+        agent.record_if_wanted(identity.how_it_started, {})
 
 
 def _follow_compilation(agent: Agent) -> None:

@@ -67,15 +67,17 @@ def _follow_starts(agent: Agent, stop_points: StopPoints, module: ModuleType) ->
                 pycharm.disconnect()
             worker = processes.loader_worker_name(process)
             functions = [_function_of(frame) for frame in walk(sys._getframe())] if worker else []
-            process._rankdbg_note = (worker, claim, functions)
+            process._rankdbg_note = (worker, claim, functions, agent.recorded_variables)
         return original(process)
 
     def bootstrap(original: Function, process: Any, *args: Any, **kwargs: Any) -> Any:
         with notes.shielded("Following multiprocessing"):
-            worker, claim, functions = getattr(process, "_rankdbg_note", (None, None, []))
+            worker, claim, functions, variables = getattr(process, "_rankdbg_note", (None, None, [], {}))
             agent.standing.parents_functions = set(functions)
             if not agent.standing.channel.is_open:
                 agent.join(identity.hello(worker or process.name, claim), _is_users)
+            if worker is None:
+                agent.record_if_wanted(partial(identity.how_its_parent_started, claim), variables)
             processes.guard_program(process, stop_points.guarded)
         return original(process, *args, **kwargs)
 

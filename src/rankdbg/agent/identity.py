@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Mapping
+from typing import Any, Mapping
 
 from rankdbg.wire.messages import Claim, Hello
 
@@ -91,4 +91,30 @@ def hello(name: str = "", claim: Claim | None = None, launcher: bool = False) ->
         "launcher": launcher,
         "name": name or f"process {os.getpid()}",
         "launch": f"{os.getppid()}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}",
+    }
+
+
+def how_it_started() -> dict[str, Any]:
+    """The fields of `replay.program.Program`."""
+    first = sys.argv[0] if sys.argv else "-"
+    return _start(program() if first == "-m" else "", "" if first.startswith("-") else first)
+
+
+def how_its_parent_started(claim: Claim | None) -> dict[str, Any]:
+    """For a child of multiprocessing, which has its parent's arguments. Only mp.spawn's can be run again."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    if claim is None:
+        return _start("", "")
+    return {**(_start(spec.name, "") if spec else _start("", sys.argv[0])), "spawned_as": claim["rank"]}
+
+
+def _start(module: str, file: str) -> dict[str, Any]:
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    pythonpath = [folder for folder in folders if folder and not folder.endswith("rankdbg/agent/site")]
+    return {
+        "cwd": os.getcwd(),
+        "module": module,
+        "file": file,
+        "args": sys.argv[1:],
+        "pythonpath": pythonpath,
     }

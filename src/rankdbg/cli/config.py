@@ -10,6 +10,7 @@ from rankdbg.ide.plan import Job, Plan
 from rankdbg.prompt.screen import Screen
 from rankdbg.rehearsal import scripts
 from rankdbg.rehearsal.rehearse import require_runnable
+from rankdbg.replay.cli import check_rank
 
 
 def plan_for(command: list[str], options: RunOptions, plain: bool) -> Plan:
@@ -22,6 +23,16 @@ def plan_for(command: list[str], options: RunOptions, plain: bool) -> Plan:
     script = scripts.named_in(command)
     if script is not None and plan.needs_rankdbg and (flaw := scripts.flaw_of(script)):
         plan.notes.append(flaw)
+    plan.notes += plans.secret_warnings(plan)
+    return plan
+
+
+def solo_plan(command: list[str], options: RunOptions, rank: int, size: int) -> Plan:
+    require_runnable(command)
+    check_rank(rank, size)
+    if options.words():
+        raise UsageError(f"A solo entry does not go through `run`, so it cannot have {options.words()[0]}.")
+    plan = plans.alone(command, rank, size)
     plan.notes += plans.secret_warnings(plan)
     return plan
 

@@ -1,6 +1,5 @@
 """The commands and their options. Each loads its implementation only when it is run."""
 
-import sys
 from enum import Enum
 from typing import Annotated
 
@@ -21,7 +20,7 @@ from rankdbg.cli.options import (
     Words,
     takes_run_options,
 )
-from rankdbg.errors import RankdbgError, UsageError
+from rankdbg.errors import UsageError
 
 app = typer.Typer(
     name="rankdbg",
@@ -129,13 +128,25 @@ def config(
     plain: Annotated[
         bool, typer.Option("--plain", help="Flatten the command, to run without rankdbg.")
     ] = False,
+    solo: Annotated[
+        bool, typer.Option("--solo", help="Run one rank alone, under the editor's own debugger.")
+    ] = False,
+    rank: Annotated[int, typer.Option(metavar="R", help="With --solo, the rank to play.")] = 0,
+    world_size: Annotated[int, typer.Option(metavar="N", help="With --solo, the job's size.")] = 1,
     prints: Annotated[bool, typer.Option("--print", help="Print the entries, and save nothing.")] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite an entry of the same name.")] = False,
 ) -> None:
     """Write the editor's run configuration for a command or script."""
     from rankdbg.cli import config
 
-    plan = config.plan_for(_needed(command, "config"), options, plain)
+    if (solo and plain) or (not solo and (rank, world_size) != (0, 1)):
+        raise UsageError("--rank and --world-size go with --solo, and --plain does not.")
+    command = _needed(command, "config")
+    plan = (
+        config.solo_plan(command, options, rank, world_size)
+        if solo
+        else config.plan_for(command, options, plain)
+    )
     write = config.for_pycharm if ide is Ide.PYCHARM else config.for_vscode
     write(plan, options, prints, replace)
 
@@ -184,16 +195,19 @@ def launched(socket: str) -> None:
 
 
 @app.command()
+def solo() -> None:
+    """Run one rank alone, in this very process."""
+    # Only listed here: `__main__` hands this and `replay` to a parser that any Python can run.
+
+
+@app.command()
+def replay() -> None:
+    """Run one recorded rank again, in this very process."""
+
+
+@app.command()
 def demo() -> None:
     """Debug a bundled four-rank job that has a planted bug."""
     from rankdbg.cli import demo
 
     raise typer.Exit(demo.run())
-
-
-def main() -> None:
-    try:
-        app(prog_name="rankdbg")
-    except RankdbgError as error:
-        print(f"rankdbg: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)

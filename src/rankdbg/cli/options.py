@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
@@ -69,6 +70,13 @@ class RunOptions:
         bool,
         _option("--keep-timeouts", says="Leave the job's timeouts alone; a long pause may then fail it."),
     ] = False
+    record: Annotated[str | None, _option("--record", metavar="DIR", says="Record ranks for `replay`.")] = (
+        None
+    )
+    record_ranks: Annotated[str, _option("--record-ranks", metavar="SET", says="The ranks to record.")] = "0"
+    record_limit: Annotated[
+        str, _option("--record-limit", metavar="SIZE", says="Stop a rank's recording at this size.")
+    ] = "2G"
     ssh: Ssh = None
     container: Container = None
     cwd: Cwd = None
@@ -96,6 +104,13 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         chosen = _rank_set("--ranks", self.ranks)
+        _rank_set("--record-ranks", self.record_ranks)
+        if self.record is None and (self.record_ranks, self.record_limit) != (
+            RunOptions.record_ranks,
+            RunOptions.record_limit,
+        ):
+            raise UsageError("--record-ranks and --record-limit need --record.", "Add `--record DIR`.")
+        size_in(self.record_limit)
         for text in self.maps or ():
             if not all(text.partition("=")):
                 raise UsageError(f"--map cannot use {text!r}.", "Write LOCAL=REMOTE, as in .=/workspace.")
@@ -141,6 +156,13 @@ class RunOptions:
                 raise
             raise UsageError(f'"options": {error.format_message()}', "See `rankdbg run --help`.") from None
         return options
+
+
+def size_in(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)I?B?", text.strip().upper())
+    if match is None:
+        raise UsageError(f"--record-limit cannot use {text!r}.", "Write it as 500M or 20G.")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def _flag_of(field: "dataclasses.Field[Any]") -> str:

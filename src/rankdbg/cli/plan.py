@@ -8,14 +8,14 @@ import time
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from rankdbg.cli.options import RunOptions
+from rankdbg.cli.options import RunOptions, size_in
 from rankdbg.core.paths import is_windows
 from rankdbg.core.session import Options
 from rankdbg.errors import UsageError
 from rankdbg.launch import local
 from rankdbg.launch.place import Place
 from rankdbg.wire.framing import Message
-from rankdbg.wire.messages import OFFLINE
+from rankdbg.wire.messages import OFFLINE, Recording
 from rankdbg.wire.processes import helper
 
 _TICKET_SECONDS = 15
@@ -54,6 +54,18 @@ class Plan:
             offline=options.offline,
             pycharm=options.pycharm or "",
         )
+
+    def recording(self, jobs_folder: str) -> Recording | None:
+        options = self.options
+        if options.record is None:
+            return None
+        folder = os.path.join(jobs_folder if options.is_far else os.getcwd(), options.record)
+        if not options.is_far:
+            try:
+                os.makedirs(folder, 0o700, exist_ok=True)
+            except OSError as error:
+                raise UsageError(f"--record: cannot make the folder {folder}: {error.strerror}.") from None
+        return {"folder": folder, "ranks": options.record_ranks, "limit": size_in(options.record_limit)}
 
     def for_the_relay(self) -> Message:
         ticket = self.options.ticket

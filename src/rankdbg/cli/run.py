@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -25,6 +26,8 @@ from rankdbg.launch.launcher import Launcher
 from rankdbg.prompt import keyboard
 from rankdbg.prompt.prompt import Prompt
 from rankdbg.prompt.screen import Screen
+from rankdbg.replay import tape
+from rankdbg.wire import ranksets
 from rankdbg.wire.messages import BreakpointSpec
 
 _NO_RANK_JOINED = (
@@ -73,7 +76,8 @@ class Run:
                 await self._drive(client, answers)
                 outcome = await job
                 await client.ended.wait()
-            launcher.close(waits=not (self._has_prompt and outcome.left_running))
+            if not (self._has_prompt and outcome.left_running):
+                await launcher.wait_for_the_relay()
         finally:
             launcher.close()
             folder.remove()
@@ -85,6 +89,7 @@ class Run:
         await client.describe()  # now the hub's notes reach the screen
         await hub.files.settle(plan.place.cwd, plan.maps, launcher.mounts)
         hub.session.options.roots = list(hub.files.roots.pairs)
+        hub.session.options.recording = plan.recording(hub.files.cwd)
         for typed in plan.options.breakpoints or ():
             hub.session.breakpoints.add(await self._read_breakpoint(typed), None)
         await self._attach(client)
@@ -190,6 +195,14 @@ class Run:
         if outcome.left_running:
             names = ", ".join(f"{name} (pid {pid})" for pid, name in outcome.left_running)
             note(f"The command left these running, and so do we: {names}.")
+        if (recording := hub.session.options.recording) and not self._plan.place.is_far:
+            folder = shlex.quote(self._plan.options.record or "")
+            ranks = tape.files_in(recording["folder"]) if os.path.isdir(recording["folder"]) else {}
+            note(
+                f"Recorded {ranksets.describe(ranks)}. Try `rankdbg replay {folder} --rank {min(ranks)}`."
+                if ranks
+                else "Nothing was recorded: no rank in --record-ranks called init_process_group."
+            )
         if hub.is_ending:
             note("The job was ended.")
         elif not hub.session.roster.ever_had_a_rank:

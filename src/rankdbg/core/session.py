@@ -23,7 +23,7 @@ from rankdbg.core.roster import Roster
 from rankdbg.core.waits import Obstacles, WaitGraph
 from rankdbg.wire import ranksets
 from rankdbg.wire.framing import Message
-from rankdbg.wire.messages import MAIN_THREAD, Hello, Settings, StepOrder, Wait
+from rankdbg.wire.messages import MAIN_THREAD, Hello, Recording, Settings, StepOrder, Wait
 
 GRACE_SECONDS = 2.0
 SLOW_STEP_SECONDS = 3.0
@@ -49,6 +49,7 @@ class Options:
     keep_timeouts: bool = False
     hold_seconds: float = 900.0
     offline: bool = False
+    recording: Recording | None = None
     pycharm: str = ""
     roots: list[tuple[str, str]] = field(default_factory=list)
     exceptions: list[str] = field(default_factory=lambda: ["uncaught"])
@@ -467,6 +468,7 @@ class Session:
             "stop_on_entry": options.stop_on_entry,
             "keep_timeouts": options.keep_timeouts,
             "offline": options.offline,
+            "recording": options.recording,
             "pycharm": options.pycharm,
             "roots": options.roots,
         }

@@ -20,15 +20,15 @@ class Files:
         self.roots = Roots()
         self.warn: Callable[[str], None] = lambda text: None
         self._relays = relays
-        self._cwd = ""
+        self.cwd = ""
 
     async def settle(
         self, cwd: str | None, maps: list[tuple[str, str]], mounts: list[tuple[str, str]]
     ) -> None:
         """Move the relay into the job's folder, and learn the real names of the mapped ones."""
         guesses = [Roots([*maps, *mounts]).to_job(os.getcwd()), *self._usual_folders()]
-        self._cwd = await self._relays.ask_about_files("enter", [cwd] if cwd else list(filter(None, guesses)))
-        if self._cwd is None:
+        self.cwd = await self._relays.ask_about_files("enter", [cwd] if cwd else list(filter(None, guesses)))
+        if self.cwd is None:
             raise UsageError(f"--cwd: there is no folder {cwd} where the job runs.")
         real = await self._relays.ask_about_files("real", [jobs for _, jobs in maps])
         for (users, jobs), found in zip(maps, real, strict=True):
@@ -45,7 +45,7 @@ class Files:
         return sources.read(file)
 
     async def jobs_path(self, path: str) -> str:
-        return os.path.realpath(os.path.join(self._cwd, self.roots.to_job(path) or path))
+        return os.path.realpath(os.path.join(self.cwd, self.roots.to_job(path) or path))
 
     async def users_path(self, file: str) -> str | None:
         """None if the user has no copy."""
@@ -70,12 +70,12 @@ class FarFiles(Files):
         data = await self._relays.ask_about_files("read", file)
         if data is None:
             raise UsageError(
-                f"There is no file {file} in {self._where}.", "Say where your folder is there, with --map."
+                f"There is no file {file} ({self._where}).", "Say where your folder is there, with --map."
             )
         return sources.decode(data.encode("latin-1"))
 
     async def jobs_path(self, path: str) -> str:
-        mapped, beside = self.roots.to_job(path), Roots([(os.getcwd(), self._cwd)]).to_job(path)
+        mapped, beside = self.roots.to_job(path), Roots([(os.getcwd(), self.cwd)]).to_job(path)
         found = await self._relays.ask_about_files("real", [mapped] if mapped else [beside or path, path])
         file: str | None = next(filter(None, found or ()), None)
         if file is None and mapped is None:
@@ -87,7 +87,7 @@ class FarFiles(Files):
         return file or mapped or path
 
     async def users_path(self, file: str) -> str | None:
-        for path in filter(None, [self.roots.to_user(file), Roots([(os.getcwd(), self._cwd)]).to_user(file)]):
+        for path in filter(None, [self.roots.to_user(file), Roots([(os.getcwd(), self.cwd)]).to_user(file)]):
             if (alike := await self._are_alike(path, file)) is not None:
                 if not alike:
                     self._warn_of_difference(path, file)
@@ -109,4 +109,4 @@ class FarFiles(Files):
             return None
 
     def _warn_of_difference(self, path: str, file: str) -> None:
-        self.warn(f"{path} differs from {file} in {self._where}, which the job runs. Lines may not match.")
+        self.warn(f"{path} differs from {file} ({self._where}), which the job runs. Lines may not match.")

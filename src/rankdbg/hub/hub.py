@@ -78,6 +78,7 @@ class Hub:
         assert self.relays.link is not None
         async for message in self.relays.link:
             if message["type"] == "finished":
+                self.relays.send(FIRST, {"type": "heard"})
                 left = [(pid, command) for pid, command in message.get("left", ())]
                 return Outcome(message["status"], message.get("error", ""), left)
             if message["type"] == "gone":

@@ -52,6 +52,12 @@ def flattened(job: Job) -> Plan:
     return plan
 
 
+def alone(command: list[str], rank: int, size: int) -> Plan:
+    role = ["--rank", str(rank), "--world-size", str(size)] if size > 1 else []
+    name = f"{name_for(command)} ({f'rank {rank} of {size}' if role else 'solo'})"
+    return Plan({name: Launch("", os.getcwd(), module="rankdbg", args=["solo", *role, "--", *command])})
+
+
 def name_for(command: list[str]) -> str:
     return os.path.basename(scripts.named_in(command) or _program_in(command) or command[0])
 

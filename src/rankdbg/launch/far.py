@@ -11,6 +11,8 @@ import os
 import shlex
 import signal
 import socket
+import subprocess
+import threading
 import zipfile
 from pathlib import Path
 
@@ -19,7 +21,18 @@ from rankdbg.launch.place import Place, read_mark, script
 from rankdbg.wire.link import Link
 
 _PACKAGE = Path(__file__).parents[1]
-_SHIPPED = ("__init__.py", "errors.py", "wire", "runtime", "arrays", "engine", "pytorch", "agent", "relay")
+_SHIPPED = (
+    "__init__.py",
+    "errors.py",
+    "wire",
+    "runtime",
+    "arrays",
+    "engine",
+    "pytorch",
+    "agent",
+    "relay",
+    "replay",
+)
 _WITHOUT_QUESTIONS = ["-oBatchMode=yes", "-oConnectTimeout=5", "-oClearAllForwardings=yes"]
 
 
@@ -56,6 +69,11 @@ class Passage:
         await self._next_mark()
         return self._link()
 
+    async def wait_until_closed(self) -> None:
+        """The relay hangs up once it has heard our last word."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._process.wait, 2)
+
     def close(self) -> None:
         with contextlib.suppress(AttributeError, ProcessLookupError):
             self._writer.close()
@@ -67,11 +85,11 @@ class Passage:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                self._process = await asyncio.create_subprocess_exec(
-                    *(["ssh", *flags, "--", host, "sh"] if host else ["sh"]),
+                self._process = subprocess.Popen(
+                    ["ssh", *flags, "--", host, "sh"] if host else ["sh"],
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
-                    stderr=asyncio.subprocess.PIPE,
+                    stderr=subprocess.PIPE,
                     start_new_session=not host,  # ssh may have to ask the terminal for a password
                     preexec_fn=_ignore_the_terminals_signals,
                 )
@@ -80,7 +98,8 @@ class Passage:
                     f"Cannot run ssh: {error.strerror}.", "Install OpenSSH's client."
                 ) from None
         self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 20)
-        self._complaints = asyncio.create_task(self._pass_on_complaints(is_first))
+        self._complaints = threading.Thread(target=self._pass_on_complaints, args=(is_first,), daemon=True)
+        self._complaints.start()
         if self._place.container:
             self._become(["sh", "-c", script("container.sh"), "rankdbg", self._place.container])
             mounts = json.loads((await self._next_mark())[1] or "null") or ()
@@ -95,15 +114,19 @@ class Passage:
             async for line in self._reader:
                 if mark := read_mark(line):
                     return mark
-        await asyncio.wait([self._complaints], timeout=2)
-        fix = f"Make `ssh {self._place.ssh}` work first." if await self._process.wait() == 255 else ""
+        await asyncio.to_thread(self._complaints.join, 2)
+        fix = (
+            f"Make `ssh {self._place.ssh}` work first."
+            if await asyncio.to_thread(self._process.wait) == 255
+            else ""
+        )
         raise RankdbgError(
             f"Cannot reach {self._place.name}: {self._last_complaint.rstrip('.') or 'it hung up'}.", fix
         )
 
-    async def _pass_on_complaints(self, aloud: bool) -> None:
+    def _pass_on_complaints(self, aloud: bool) -> None:
         assert self._process.stderr is not None
-        while data := await self._process.stderr.read(1 << 16):
+        while data := os.read(self._process.stderr.fileno(), 1 << 16):
             self._last_complaint = (
                 data.decode(errors="replace").strip().rpartition("\n")[2] or self._last_complaint
             )

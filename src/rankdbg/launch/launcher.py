@@ -43,8 +43,12 @@ class Launcher:
         except (RankdbgError, asyncio.TimeoutError):
             return None
 
-    def close(self, waits: bool = False) -> None:
+    async def wait_for_the_relay(self) -> None:
+        if self._passage is not None:
+            await self._passage.wait_until_closed()
+        if self._relay is not None:
+            self._relay.wait()
+
+    def close(self) -> None:
         if self._passage is not None:
             self._passage.close()
-        if self._relay is not None and waits:
-            self._relay.wait()

@@ -22,6 +22,10 @@ class Group:
         self.backend = str(c10d._world.pg_map.get(process_group, [process_group.name()])[0]).lower()
 
 
+class Peers:
+    are_absent = False  # this rank runs alone, under `solo` or `replay`
+
+
 class Timeouts:
     """The user's timeouts for a group whose real ones we lifted, in seconds."""
 

@@ -1,4 +1,4 @@
-"""Logs collectives at torch's dispatcher, where those of DDP, FSDP and DTensor pass too."""
+"""Logs each collective, and follows it until it is complete."""
 
 from __future__ import annotations
 
@@ -6,65 +6,24 @@ import sys
 from datetime import timedelta
 from typing import Any, Callable
 
-from rankdbg.pytorch import dynamo, gate, groups
+from rankdbg.pytorch import dispatch, dynamo, gate, groups
+from rankdbg.pytorch.dispatch import Call
 from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.pytorch.patience import LIFTED, can_lift, retry_after_pauses
 from rankdbg.runtime.notes import notes
 from rankdbg.runtime.patching import Function, wrap
 
-# The dispatcher's name for each op, and the name that users know it by.
-_OPS = {
-    "allreduce_": "all_reduce",
-    "allreduce_coalesced_": "all_reduce",
-    "allgather_": "all_gather",
-    "allgather_coalesced_": "all_gather",
-    "_allgather_base_": "all_gather_into_tensor",
-    "allgather_into_tensor_coalesced_": "all_gather_into_tensor",
-    "reduce_scatter_": "reduce_scatter",
-    "_reduce_scatter_base_": "reduce_scatter_tensor",
-    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor",
-    "alltoall_": "all_to_all",
-    "alltoall_base_": "all_to_all_single",
-    "broadcast_": "broadcast",
-    "reduce_": "reduce",
-    "gather_": "gather",
-    "scatter_": "scatter",
-    "barrier": "barrier",
-    "monitored_barrier_": "monitored_barrier",
-    "send": "send",
-    "recv_": "recv",
-    "recv_any_source_": "recv",
-}
 # Gloo's work for these never says that it is complete until somebody waits for it.
 _SILENT_ON_GLOO = ("send", "recv", "reduce_scatter")
 _ALIKE_ON_ALL_RANKS = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter_tensor")
 _MAX_SHAPES = 4
 
-_libraries: list[object] = []  # a kernel is unregistered when its library is collected
-
 
 def install() -> None:
-    torch = sys.modules["torch"]
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def register(namespace: str, name: str, handler: Function) -> None:
-        overload = getattr(getattr(torch.ops, namespace), name).default
-
-        def kernel(keys: Any, *args: Any) -> Any:
-            return handler(lambda *given: overload.redispatch(keys & below, *given), args)
-
-        library = torch.library.Library(namespace, "IMPL")
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        _libraries.append(library)
-        dynamo.never_compile(kernel.__code__)
-
-    for name, public_name in _OPS.items():
-        if hasattr(torch.ops.c10d, name):
-            register("c10d", name, _Collective(public_name, getattr(torch.ops.c10d, name).default._schema))
-    if hasattr(torch.ops._c10d_functional, "wait_tensor"):
-        register("_c10d_functional", "wait_tensor", _wait_tensor)
-
-    work = torch._C._distributed_c10d.Work
+    dispatch.install()
+    dispatch.on_collective.insert(0, _log)
+    dispatch.on_wait_tensor.insert(0, _wait_tensor)
+    work = sys.modules["torch"]._C._distributed_c10d.Work
     wrap(work, "wait", _wait)
     dynamo.never_trace(work.wait)
 
@@ -86,120 +45,85 @@ def guard_graph_capture(graphs: Any) -> None:
     wrap(graphs.CUDAGraph, "capture_end", end)
 
 
-class _Collective:
-    """Runs one kind of op, and logs each call."""
-
-    def __init__(self, name: str, schema: Any) -> None:
-        c10d = sys.modules["torch"]._C._distributed_c10d
-        self._unbox_group = c10d.ProcessGroup.unbox
-        self._unbox_work = c10d.Work.unbox
-        self._name = name
-        self._index = {argument.name: index for index, argument in enumerate(schema.arguments)}
-
-    def __call__(self, run: Function, given: tuple[Any, ...]) -> Any:
-        args = list(given)
-        if gate.is_guarded():
-            self._ask_first(args)
-        try:
-            begun = self._begin(args)
-        except Exception as error:
-            notes.fault(f"Logging {self._name}", error)
-            begun, args = None, list(given)
-        if begun is None:
-            return run(*args)
-        op, group, device = begun
-        # Some calls block right here: monitored_barrier, and NCCL's first on a group.
-        with oplog.blocked_in(op):
-            result = run(*args)
-        try:
-            self._launched(op, group, device, result)
-        except Exception as error:
-            notes.fault(f"Following {self._name}", error)
-        return result
-
-    def _inputs(self, args: list[Any]) -> list[Any]:
-        """Empty for a call that communicates nothing."""
-        tensors = _tensors_in(args[self._index["process_group"] - 1]) or _tensors_in(args[0])
-        return [] if not tensors or tensors[0].is_meta else tensors
-
-    def _peer(self, args: list[Any], group: groups.Group) -> int | None:
-        at = self._index.get("dst", self._index.get("src"))
-        return None if at is None else group.ranks[args[at]]
-
-    def _ask_first(self, args: list[Any]) -> None:
-        if tensors := self._inputs(args):
-            group = groups.group_of(self._unbox_group(args[self._index["process_group"]]))
-            peer = self._peer(args, group)
-            signature = [args[self._index["root_rank"]]] if "root_rank" in self._index else []
-            if self._name.startswith(_ALIKE_ON_ALL_RANKS):
-                signature += [(tensor.shape, tensor.dtype) for tensor in tensors]
-            gate.check_call(self._name, group.peers if peer is None else str(peer), group.key, str(signature))
-
-    def _begin(self, args: list[Any]) -> tuple[Op, groups.Group, Any] | None:
-        tensors = self._inputs(args)
-        if not tensors:
-            return None
-        process_group = self._unbox_group(args[self._index["process_group"]])
+def _log(call: Call) -> Any:
+    tensors = call.telling_tensors
+    if not tensors:
+        return call.proceed()
+    if gate.is_guarded():
+        _ask_first(call, tensors)
+    try:
+        process_group = call.process_group
         group = groups.group_of(process_group)
-        op = self._describe(args, group, groups.timeouts.get(process_group))
-        if "barrier" not in self._name:
+        op = _describe(call, group, groups.timeouts.get(process_group))
+        if "barrier" not in call.name:
             op.shapes = [tensor.shape for tensor in tensors[:_MAX_SHAPES]]
             op.dtype = tensors[0].dtype
         oplog.recent.append(op)
-        return op, group, tensors[0].device
+    except Exception as error:
+        notes.fault(f"Logging {call.name}", error)
+        return call.proceed()
+    # Some calls block right here: monitored_barrier, and NCCL's first on a group.
+    with oplog.blocked_in(op):
+        result = call.proceed()
+    try:
+        _launched(op, group, tensors[0].device, call.work_in(result))
+    except Exception as error:
+        notes.fault(f"Following {call.name}", error)
+    return result
 
-    def _describe(self, args: list[Any], group: groups.Group, timeouts: groups.Timeouts | None) -> Op:
-        if self._name not in ("send", "recv"):
-            timeout = self._lift_own_timeout(args) or timeouts.collective if timeouts else None
-            seq = oplog.count(group.key)
-            return Op(self._name, timeout, group=group.label, peers=group.peers, key=group.key, seq=seq)
 
-        timeout = timeouts.point_to_point if timeouts else None
-        peer = self._peer(args, group)
-        if peer is None:
-            oplog.calls += 1
-            return Op(self._name, timeout, group=group.label, peers=group.peers)
-        route = f"{group.own_rank}>{peer}" if self._name == "send" else f"{peer}>{group.own_rank}"
-        seq = oplog.count(f"{group.key} {self._name} {route}")
-        answer = f"{group.key} {'recv' if self._name == 'send' else 'send'} {route}"
-        return Op(self._name, timeout, group=group.label, peers=str(peer), key=answer, seq=seq)
+def _ask_first(call: Call, tensors: list[Any]) -> None:
+    group = call.group
+    peer, signature = call.peer_in(group), [call.get("root_rank")]
+    if call.name.startswith(_ALIKE_ON_ALL_RANKS):
+        signature += [(tensor.shape, tensor.dtype) for tensor in tensors]
+    gate.check_call(call.name, group.peers if peer is None else str(peer), group.key, str(signature))
 
-    def _lift_own_timeout(self, args: list[Any]) -> float | None:
-        """Take over a timeout that was given to this one call, as by `barrier(timeout=...)`."""
-        at = self._index.get("timeout", len(args))
-        if at >= len(args) or args[at] <= 0:
-            return None
-        seconds: float = args[at] / 1000
-        args[at] = max(args[at], LIFTED // timedelta(milliseconds=1))
-        return seconds
 
-    def _launched(self, op: Op, group: groups.Group, device: Any, result: Any) -> None:
-        if result is None or self._name == "monitored_barrier":
+def _describe(call: Call, group: groups.Group, timeouts: groups.Timeouts | None) -> Op:
+    name = call.name
+    if name not in ("send", "recv"):
+        timeout = _lift_own_timeout(call) or timeouts.collective if timeouts else None
+        return Op(
+            name, timeout, group=group.label, peers=group.peers, key=group.key, seq=oplog.count(group.key)
+        )
+    timeout = timeouts.point_to_point if timeouts else None
+    peer = call.peer_in(group)
+    if peer is None:
+        oplog.calls += 1
+        return Op(name, timeout, group=group.label, peers=group.peers)
+    route = f"{group.own_rank}>{peer}" if name == "send" else f"{peer}>{group.own_rank}"
+    seq = oplog.count(f"{group.key} {name} {route}")
+    answer = f"{group.key} {'recv' if name == 'send' else 'send'} {route}"
+    return Op(name, timeout, group=group.label, peers=str(peer), key=answer, seq=seq)
+
+
+def _lift_own_timeout(call: Call) -> float | None:
+    """Take over a timeout that was given to this one call, as by `barrier(timeout=...)`."""
+    milliseconds: int = call.get("timeout", 0)
+    if milliseconds <= 0:
+        return None
+    call.args[call.kind.index["timeout"]] = max(milliseconds, LIFTED // timedelta(milliseconds=1))
+    return milliseconds / 1000
+
+
+def _launched(op: Op, group: groups.Group, device: Any, work: Any) -> None:
+    on_device = device.type != "cpu" and group.backend not in ("gloo", "mpi", "fake")
+    is_complete: Callable[[], bool] | None = None
+    if work is None:
+        if not on_device or not oplog.may_poll:
             oplog.finish(op)
             return
-        work = self._unbox_work(result[-1] if isinstance(result, tuple) else result)
-        on_device = device.type != "cpu" and group.backend not in ("gloo", "mpi", "fake")
-        is_complete: Callable[[], bool] | None = None
-        if work is None:
-            if not on_device or not oplog.may_poll:
-                oplog.finish(op)
-                return
-            # A synchronous NCCL op has no work: it runs on the caller's stream.
-            work = getattr(sys.modules["torch"], device.type).Event()
-            work.record()
-            is_complete = work.query
-        elif on_device:
-            is_complete = work.is_completed if oplog.may_poll else None
-        elif group.backend not in ("mpi", "fake") and not self._name.startswith(_SILENT_ON_GLOO):
-            is_complete = work.is_completed
-        op.on_device = on_device
-        oplog.launched(op, work, is_complete)
-
-
-def _tensors_in(argument: Any) -> list[Any]:
-    while isinstance(argument, list) and argument and isinstance(argument[0], list):
-        argument = argument[0]
-    return argument if isinstance(argument, list) else [argument]
+        # A synchronous NCCL op has no work: it runs on the caller's stream.
+        work = getattr(sys.modules["torch"], device.type).Event()
+        work.record()
+        is_complete = work.query
+    elif on_device:
+        is_complete = work.is_completed if oplog.may_poll else None
+    elif group.backend not in ("mpi", "fake") and not op.wait["op"].startswith(_SILENT_ON_GLOO):
+        is_complete = work.is_completed
+    op.on_device = on_device
+    oplog.launched(op, work, is_complete)
 
 
 def _wait(original: Function, work: Any, timeout: timedelta = timedelta(0)) -> Any:
@@ -220,15 +144,15 @@ def _wait(original: Function, work: Any, timeout: timedelta = timedelta(0)) -> A
     return result
 
 
-def _wait_tensor(run: Function, args: tuple[Any, ...]) -> Any:
+def _wait_tensor(call: Call) -> Any:
     """Functional collectives wait in C++, and do not say for which op."""
     if gate.is_guarded():
         gate.check_call(gate.WAIT)
     op = oplog.last_unwaited
     try:
         if op is None or op.finished:
-            return run(*args)
+            return call.proceed()
         with oplog.blocked_in(op, for_sure=False):
-            return run(*args)
+            return call.proceed()
     finally:
         oplog.let_go()

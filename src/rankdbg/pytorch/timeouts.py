@@ -32,9 +32,9 @@ def install(c10d: ModuleType, declare: Declare, before_first_group: Callable[[],
     def init_process_group(original: Function, *args: Any, **kwargs: Any) -> Any:
         before_first_group()
         call = Call(original, args, kwargs)
-        rank, size = _given(call, "rank", "RANK"), _given(call, "world_size", "WORLD_SIZE")
+        rank, size = given(call, "rank", "RANK"), given(call, "world_size", "WORLD_SIZE")
         if 0 <= rank < size:
-            declare(rank, size)
+            declare(rank, 0 if groups.Peers.are_absent else size)
         timeout = call.get("timeout")
         if timeout is None:
             timeout = _default_timeout(c10d, call.get("backend"))
@@ -44,7 +44,7 @@ def install(c10d: ModuleType, declare: Declare, before_first_group: Callable[[],
         result = _meet("init_process_group", ranksets.spell(range(size)), seconds, call)
         if seconds is not None:
             groups.timeouts[c10d.GroupMember.WORLD] = groups.Timeouts(seconds)
-        declare(c10d.get_rank(), c10d.get_world_size())
+        declare(c10d.get_rank(), 0 if groups.Peers.are_absent else c10d.get_world_size())
         return result
 
     def make_group(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +98,7 @@ def install_for_data_loader(dataloader: ModuleType) -> None:
     wrap(dataloader._MultiProcessingDataLoaderIter, "_try_get_data", try_get_data)
 
 
-def _given(call: Call, argument: str, variable: str) -> int:
+def given(call: Call, argument: str, variable: str) -> int:
     value = call.get(argument)
     if isinstance(value, int) and value >= 0:
         return value
@@ -115,7 +115,7 @@ def _default_timeout(c10d: ModuleType, backend: object) -> timedelta:
 def _lift(call: Call, timeout: timedelta, options_name: str) -> float | None:
     """Swap the call's timeout for a long one. Returns the user's in seconds, if it is now ours to keep."""
     backend = str(call.get("backend")).lower()
-    if not can_lift(timeout) or backend in _BACKENDS_WITHOUT_TIMEOUTS:
+    if not can_lift(timeout) or backend in _BACKENDS_WITHOUT_TIMEOUTS or groups.Peers.are_absent:
         return None
     call.set("timeout", LIFTED)
     options = call.get(options_name)

@@ -26,6 +26,13 @@ class NotFlatError(RankdbgError):
     """No module or program with arguments can stand for the command."""
 
 
+class ScheduledError(NotFlatError):
+    def __init__(self, start: Start) -> None:
+        name = os.path.basename(start.words[0])
+        super().__init__(f"The job starts through {name}, which a flat entry cannot stand for.")
+        self.start = start
+
+
 @dataclass
 class Rehearsal:
     launches: list[Launch]
@@ -72,15 +79,11 @@ def _launches_among(starts: list[Start]) -> list[Launch]:
     found = []
     for start in starts:
         if launches.is_scheduler(start.words[0]):
-            raise _scheduled(os.path.basename(start.words[0]))
+            raise ScheduledError(start)
         parse = launches.parse_python if launches.is_python(start.words[0]) else launches.parse_launcher
         if (launch := parse(start)) is not None:
             found.append(replace(launches.with_its_module(launch), env=dict(start.environment)))
     return found
-
-
-def _scheduled(name: str) -> NotFlatError:
-    return NotFlatError(f"The job starts through {name}, which a flat entry cannot stand for.")
 
 
 def _in_a_sandbox(command: list[str], script: str | None, environment: dict[str, str]) -> Rehearsal:
@@ -93,7 +96,7 @@ def _in_a_sandbox(command: list[str], script: str | None, environment: dict[str,
     if "no_sandbox" in result:
         return _without_a_sandbox(command, script, environment, result["no_sandbox"])
     if result["scheduler"]:
-        raise _scheduled(result["scheduler"])
+        raise ScheduledError(Start(*result["scheduler"]))
     last_words = " / ".join(result["output"].strip().splitlines()[-2:])
     if result["status"] is None:
         ending = "did not come to its end in the sandbox"

@@ -33,7 +33,7 @@ class _Watcher:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
         self.commands: list[str] = []
-        self.scheduler = ""
+        self.scheduler: Start | None = None
         self._born = os.stat(_LOG).st_ctime_ns
 
     def on_program(self, program: tracing.NewProgram) -> bool:
@@ -42,7 +42,7 @@ class _Watcher:
         words = [os.path.basename(start.words[1]), *start.words[2:]] if is_stand_in else start.words
         name = os.path.basename(words[0]) if words else ""
         if launches.is_scheduler(name) or (name in _GO_ELSEWHERE and _starts_a_job(words)):
-            self.scheduler = name
+            self.scheduler = _without_stand_ins(start._replace(words=words))
         elif is_stand_in and name in launches.LAUNCHER_MODULES:
             self._record(Launch("", start.cwd, module=launches.LAUNCHER_MODULES[name], args=words[1:]), start)
         elif launches.is_python(program.executable):
@@ -57,7 +57,7 @@ class _Watcher:
             return
         program.make_python_do_nothing()
         if launches.is_scheduler(launch.program) and not launch.program.endswith(".py"):
-            self.scheduler = launch.target
+            self.scheduler = _without_stand_ins(program.start._replace(words=[launch.target, *launch.args]))
         elif _PYTHON_CHORES.fullmatch(launch.target):
             self.commands.append(shlex.join([launch.target, *launch.args]))
         else:
@@ -76,11 +76,14 @@ class _Watcher:
         return is_made_here or program.is_read_by_the_script()
 
     def _record(self, launch: Launch, start: Start) -> None:
-        env: dict[str, str | None] = dict(start.environment)
-        if "PATH" in env:
-            folders = start.environment["PATH"].split(os.pathsep)
-            env["PATH"] = os.pathsep.join(each for each in folders if each not in (_FIRST, _LAST))
-        self.launches.append(dataclasses.replace(launch, env=env))
+        self.launches.append(dataclasses.replace(launch, env=dict(_without_stand_ins(start).environment)))
+
+
+def _without_stand_ins(start: Start) -> Start:
+    if "PATH" not in start.environment:
+        return start
+    folders = [each for each in start.environment["PATH"].split(os.pathsep) if each not in (_FIRST, _LAST)]
+    return start._replace(environment={**start.environment, "PATH": os.pathsep.join(folders)})
 
 
 def _starts_a_job(words: list[str]) -> bool:

@@ -56,16 +56,14 @@ class Relay:
             farewell = await self._run_job()
         except CannotStartError as error:
             farewell = {"type": "finished", "status": error.exit_status, "error": str(error)}
-        finally:
-            await self._dismiss_everybody()
-        if self._hub is None and self._keepsake:
+        if self._keepsake:  # also if the hub seems to be there, since a cut takes a while to notice
             with contextlib.suppress(OSError), open(f"{self._keepsake}.end", "wb") as file:
                 file.write(encode(farewell))
+        await self._dismiss_everybody()
         shutil.rmtree(self._folder, ignore_errors=True)
         await self._to_hub(farewell)
-        hub, self._hub = self._hub, None
-        if hub is not None:
-            await hub.flush_and_close()
+        while self._hub is not None:
+            await asyncio.sleep(0.01)  # until it hangs up
         while self._streams.pass_through_us and not tree.is_empty():
             await asyncio.sleep(1)  # what the command left behind still writes
 
@@ -117,6 +115,7 @@ class Relay:
             return
         self._hub = None
         if self._keepsake:
+            self._streams.save_what_may_be_lost()
             self._switchboard.cut_off(paused=False)
             await self._nodes.tell_all("away")
         else:
@@ -134,6 +133,10 @@ class Relay:
             self._chores.start(self._nodes.open_the_port(message["key"], message["certificate"]))
         elif kind == "terminate":
             self._ending = self._ending or asyncio.ensure_future(self._end(message))
+        elif kind == "heard":
+            self._hub = None
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self._keepsake}.end" if self._keepsake else "")
         elif kind == "signal":
             tree.signal_all(message["number"])
         elif kind == "input":
@@ -160,6 +163,7 @@ class Relay:
     async def _on_hubs_return(self, hub: Link, _message: Message) -> None:
         earlier, self._hub = self._hub, hub
         if earlier is not None:
+            self._streams.save_what_may_be_lost()
             earlier.close()
         hub.keep_alive()
         hub.send(self._switchboard.roll_call())

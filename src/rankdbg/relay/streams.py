@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
+from collections import deque
 from typing import Callable
 
 from rankdbg.relay.terminal import JobTerminal
 from rankdbg.wire.link import Link
 
 _CONGESTION_SECONDS = 0.1
+_SECONDS_IN_DOUBT = 15
 
 
 class Streams:
@@ -24,6 +27,7 @@ class Streams:
         self._sources: dict[int, int] = {}  # each descriptor that we read, with the stream that it stands for
         self._input: int | None = None
         self._typed = b""
+        self._latest: deque[tuple[float, bytes]] = deque(maxlen=4096)
         self._is_input_over = False
         if size and self.terminal is not None:
             self.terminal.resize(*size)
@@ -65,11 +69,20 @@ class Streams:
         hub = self._hub()
         if self._sources and hub is not None and (self._log or not hub.is_congested):
             hub.send({"type": "output", "stream": stream, "data": data.decode("latin-1")})
+            self._latest.append((time.monotonic(), data if self._log else b""))
+            while self._latest[0][0] < time.monotonic() - _SECONDS_IN_DOUBT:
+                self._latest.popleft()
         else:
-            with contextlib.suppress(OSError), open(
-                self._log or stream, "ab", closefd=bool(self._log)
-            ) as file:
-                file.write(data)
+            self._keep(stream, data)
+
+    def save_what_may_be_lost(self) -> None:
+        """What went out just before a cut was noticed may never have arrived."""
+        while self._latest:
+            self._keep(2, self._latest.popleft()[1])
+
+    def _keep(self, stream: int, data: bytes) -> None:
+        with contextlib.suppress(OSError), open(self._log or stream, "ab", closefd=bool(self._log)) as file:
+            file.write(data)
 
     def type_in(self, data: bytes) -> None:
         """No data is the end of the input."""

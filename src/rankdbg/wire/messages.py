@@ -70,6 +70,12 @@ class FileState(TypedDict):
     is_a_copy: bool  # the namesake has much the same text
 
 
+class Recording(TypedDict):
+    folder: str
+    ranks: str
+    limit: int  # bytes for each rank
+
+
 class Settings(TypedDict):
     """All that the hub wants of every agent. Each new one replaces the last."""
 
@@ -84,6 +90,7 @@ class Settings(TypedDict):
     stop_on_entry: bool
     keep_timeouts: bool
     offline: bool
+    recording: Recording | None
     pycharm: str  # the Debug Server that takes the rank in `ranks`
     roots: list[tuple[str, str]]  # for PyCharm: its folders, and ours
 

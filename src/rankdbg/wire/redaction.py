@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import re
 
-_NAME = r"(?:^|[^a-z])(?:token|secret|passw(?:or)?d|pass|credentials?|(?:api|access|private|secret)[_-]?key)"
-_SECRET_NAME = re.compile(_NAME + r"(?:_id)?$", re.IGNORECASE)
+HIDDEN = "<secret>"
+
+_SECRET_NAME = re.compile(
+    r"(?:token|secrets?|passw(?:or)?d|passphrase|credentials?|apikey|(?<![a-z])(?:key|pass|pwd|auth|cookie|pat))"
+    r"(?:[_-](?:id|key|base|value|\d+))?$",
+    re.IGNORECASE,
+)
 _MODEL_TOKEN = re.compile(
-    r"(?:pad|eos|bos|unk|sep|cls|mask|image|start|end|stop|per|max)[_-]token", re.IGNORECASE
+    r"(?:pad|eos|bos|unk|sep|cls|mask|image|start|end|stop|per|max)[_-]token"
+    r"|(?:text|input|label|output|sort|data)[_-]key",
+    re.IGNORECASE,
 )
 _SECRET_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16}|xox[bap]-[\w-]{10,})"
@@ -30,3 +37,15 @@ def secret_arguments(words: list[str]) -> dict[int, str]:
         elif is_secret(before if before.startswith("-") and not word.startswith("-") else "", word):
             found[place] = before if before.startswith("-") else "an argument"
     return found
+
+
+def without_secrets(words: list[str]) -> list[str]:
+    places = secret_arguments(words)
+    return [
+        word
+        if place not in places
+        else f"{places[place]}={HIDDEN}"
+        if word.startswith(f"{places[place]}=")
+        else HIDDEN
+        for place, word in enumerate(words)
+    ]
