@@ -116,6 +116,7 @@ def test_the_demo_leads_to_its_bug(box):
     assert run.status == 0
     assert "├─ rank 0" in run.out
     assert "step 2: loss" in run.out
+    assert "Rank 0 called barrier (train.py:11, from save at train.py:31)" in run.out
 
 
 def test_a_rank_that_holds_the_gil_shows_its_stack_and_holds_up_no_answer(box):

@@ -36,6 +36,7 @@ class Simulation:
     def join(self, process, claim=None, parent=None, launcher=False, launch="1", name="worker 0"):
         hello = {
             "host": "here",
+            "black_box": None,
             "pid": 1,
             "command": "job.py",
             "claim": claim and {"rank": claim[0], "size": claim[1]},

@@ -6,12 +6,14 @@ import contextlib
 import os
 import sys
 import time
+from typing import Callable
 
 from rankdbg.agent import mpi, threads
 from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.runtime.clock import clock
 from rankdbg.runtime.frames import innermost_user_frame, user_place, walk
 from rankdbg.runtime.notes import to_stderr
+from rankdbg.wire.blackbox import black_box
 from rankdbg.wire.framing import Message
 from rankdbg.wire.messages import Wait
 
@@ -55,6 +57,7 @@ class Activity:
         top = sys._current_frames().get(threads.main_ident())
         if top is None:
             return None
+        black_box.see(user_place(top))
         wait = unfinished[0].wait if unfinished else mpi.wait_at(top)
         outer = walk(innermost_user_frame(top))
         position = wait and (wait, oplog.calls, [(id(frame), frame.f_lineno) for frame in outer])
@@ -67,12 +70,13 @@ class Activity:
         return {**wait, "place": user_place(top)}
 
 
-def fail_if_overdue(unfinished: list[Op], rank: int | None) -> None:
+def fail_if_overdue(unfinished: list[Op], rank: int | None, send: Callable[[Message], None]) -> None:
     """End the process when the user's timeout has passed, as NCCL's watchdog would."""
     op = oplog.overdue(unfinished)
     if op is None:
         return
     wait, place = op.wait, op.wait["called_at"]
+    send({"type": "ending", "how": "timeout", "text": f"{op.timeout:g} s in {wait['op']}"})
     to_stderr(
         f"{'this process' if rank is None else f'rank {rank}'} timed out after {op.timeout:g} s "
         f"in {wait['op']}"

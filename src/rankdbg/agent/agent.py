@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -14,20 +15,22 @@ from rankdbg.agent.activity import fail_if_overdue
 from rankdbg.agent.nearby import Nearby
 from rankdbg.agent.standing import Standing
 from rankdbg.pytorch import dynamo
-from rankdbg.pytorch.oplog import oplog
+from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.pytorch.patience import Policy
 from rankdbg.runtime.clock import clock
 from rankdbg.runtime.imports import when_imported
 from rankdbg.runtime.notes import notes, to_stderr
 from rankdbg.wire.framing import Message
-from rankdbg.wire.messages import MAIN_THREAD, OFFLINE, Hello, Settings
+from rankdbg.wire.messages import AGENT_THREAD, MAIN_THREAD, OFFLINE, Hello, Settings
 
 if TYPE_CHECKING:
     from rankdbg.agent.debugger import Debugger
     from rankdbg.agent.requests import Requests
+    from rankdbg.checks.reporting import Reporter
 
 _HUB_ANSWER_SECONDS = 10
 _FIRST_ANSWER_SECONDS = 40  # a node's relay may have to find its way first
+_WARNING_SECONDS = 4
 _TICK_SECONDS = 0.25
 _TICK_SECONDS_WHILE_PAUSED = 0.04
 
@@ -40,10 +43,12 @@ class Agent:
         self._nearby = Nearby()
         self._debugger: Debugger | None = None
         self._requests: Requests | None = None
+        self._reporter: Reporter | None = None
         self._assigned = threading.Event()
         self._can_lift_timeouts = True
         self._exiting = False
         self._is_cut_off = False
+        self._soon_overdue: Op | None = None
         # Held while this thread imports or calls torch: neither survives a fork or an exit halfway.
         self.busy = threading.RLock()
         notes.deliver = self._say
@@ -63,6 +68,11 @@ class Agent:
             self.debugger().stop_at_entry(is_first_line)
         threads.start_hidden(self._run)
         self._hand_over_to_pycharm()
+        if standing.settings is not None and standing.settings["checks"] and self._reporter is None:
+            with notes.shielded("Checking the training"):
+                from rankdbg.agent import checking
+
+                self._reporter = checking.start(self, standing.settings["checks"])
 
     def record_if_wanted(
         self, how_it_started: Callable[[], Message], parents_variables: dict[str, str]
@@ -131,7 +141,8 @@ class Agent:
             if self._debugger is not None:
                 with notes.shielded("Checking the breakpoints' files"):
                     self._debugger.report_files(is_last_look=True)
-            self.standing.send({"type": "left"})  # it may yet block for long, as in MPI_Finalize
+            # Now, since it may yet block for long, as in MPI_Finalize.
+            self.standing.send({"type": "left", "progress": oplog.progress.copy()})
             self.standing.channel.leave_open_until_exit()
             self._on_hub_lost()
 
@@ -147,6 +158,8 @@ class Agent:
             return self._debugger
 
     def _run(self) -> None:
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+            name.write(AGENT_THREAD)  # so that its work is not taken for the job's
         next_tick = 0.0
         while not self._exiting:
             settrace(None)  # the engine sets it for all threads at once
@@ -171,7 +184,7 @@ class Agent:
             return
         standing, debugger = self.standing, self._debugger
         unfinished = oplog.unfinished()
-        fail_if_overdue(unfinished, standing.rank)
+        self._mind_the_deadlines(unfinished)
         if debugger is not None:
             debugger.tick()
         is_stopped = debugger is not None and MAIN_THREAD in debugger.suspended
@@ -179,6 +192,25 @@ class Agent:
             report = standing.activity.sample(unfinished)
             if report is not None:
                 standing.send({**report, "epoch": standing.settings["epoch"]})
+
+    def _mind_the_deadlines(self, unfinished: list[Op]) -> None:
+        # Once it has passed, the launcher kills the ranks that could tell why.
+        soon = oplog.overdue(unfinished, within=_WARNING_SECONDS)
+        if soon is not None and soon is not self._soon_overdue:
+            self._soon_overdue = soon
+            self.standing.send({"type": "nearly-overdue"})
+        fail_if_overdue(unfinished, self.standing.rank, self.standing.send)
+
+    def _answer_at_once(self, request: Message) -> None:
+        """These need neither the engine nor any of the job's code."""
+        from rankdbg.agent import evidence
+
+        if request["method"] == "ping":
+            self.standing.activity.report_again()
+        result = (
+            evidence.gather(**request["params"]) if request["method"] == "evidence" else evidence.position()
+        )
+        self.standing.send({"type": "reply", "id": request["id"], "result": result})
 
     def _handle(self, message: Message) -> None:
         kind = message["type"]
@@ -201,11 +233,12 @@ class Agent:
         elif kind == "cancel":
             if self._debugger is not None:
                 self._debugger.cancel_steps()
+        elif kind == "compared" and self._reporter is not None:
+            self._reporter.verdicts.put(message)
         elif kind == "verdict":
             self._request_server().on_verdict(message["id"], message["refusal"])
-        elif kind == "request" and message["method"] == "ping":
-            self.standing.activity.report_again()
-            self.standing.send({"type": "reply", "id": message["id"], "result": None})
+        elif kind == "request" and message["method"] in ("ping", "position", "evidence"):
+            self._answer_at_once(message)
         elif kind == "request":
             self._request_server().serve(message)
 

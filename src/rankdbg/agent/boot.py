@@ -10,6 +10,7 @@ from typing import Any
 
 from rankdbg.agent import children, identity, native_threads, old_debuggers
 from rankdbg.agent.agent import Agent
+from rankdbg.agent.endings import Endings
 from rankdbg.agent.stop_points import StopPoints
 from rankdbg.pytorch import hooks as torch_hooks
 from rankdbg.runtime.imports import when_imported
@@ -27,12 +28,14 @@ def start() -> None:
     if identity.is_launcher():
         os.register_at_fork(after_in_child=agent.standing.channel.close)
         agent.join(identity.hello(launcher=True))
+        when_imported("torch", "Reading a launcher", lambda _: agent.standing.channel.let_the_relay_read_us())
         return
 
     def launch_agent(original: Function, *args: Any, **kwargs: Any) -> Any:
         agent.become_launcher()
         return original(*args, **kwargs)
 
+    Endings(agent.standing).install()
     stop_points = StopPoints(agent)
     stop_points.install()
     children.install(agent, stop_points)

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Callable
 
 from rankdbg.agent import evaluation, mpi, stacks, threads
+from rankdbg.agent.evidence import describe_error
 from rankdbg.agent.loaded_files import LoadedFiles
 from rankdbg.agent.standing import Standing
 from rankdbg.engine.steps import Step
@@ -128,6 +129,9 @@ class Debugger:
     def stop_here(self, frame: FrameType) -> None:
         self.stop(Hit(frame, "breakpoint"))
 
+    def stop_for_a_finding(self, frame: FrameType, text: str) -> None:
+        self.stop(Hit(frame, "finding", text=text))
+
     def stop_after(self, error: BaseException) -> None:
         """Hold this thread in the frames that `error` has unwound."""
         entries = stacks.of_traceback(error.__traceback__) if error.__traceback__ else []
@@ -169,7 +173,7 @@ class Debugger:
                 "reason": hit.reason,
                 "place": top.describe(),
                 "breakpoints": list(hit.breakpoints),
-                "text": hit.text if hit.error is None else evaluation.describe_error(hit.error),
+                "text": hit.text if hit.error is None else describe_error(hit.error),
                 "fatal": hit.fatal,
                 "progress": oplog.progress.copy(),
             }

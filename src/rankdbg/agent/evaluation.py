@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from rankdbg.agent import looking, mpi, rendering
+from rankdbg.agent.evidence import describe_error
 from rankdbg.engine.cpython import store_local
 from rankdbg.pytorch import gate
 
@@ -78,14 +79,6 @@ def fill_in(template: str, frame: FrameType, rank: int | None) -> str:
             return f"<{describe_error(error)}>"
 
     return _PLACEHOLDER.sub(replace, template)
-
-
-def describe_error(error: BaseException) -> str:
-    try:
-        text = error.msg if isinstance(error, SyntaxError) else str(error)
-    except Exception:
-        text = ""
-    return f"{type(error).__name__}: {text[:4000]}" if text else type(error).__name__
 
 
 @lru_cache(maxsize=128)

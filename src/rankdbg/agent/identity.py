@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, Mapping
+from typing import Any
 
+from rankdbg.wire.blackbox import black_box
+from rankdbg.wire.claims import claim_in
 from rankdbg.wire.messages import Claim, Hello
 
-# The innermost launcher comes first: under `srun torchrun`, RANK is right and SLURM_PROCID is not.
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("HOROVOD_RANK", "HOROVOD_SIZE"),
-    ("PMIX_RANK", "SLURM_NTASKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-    ("LOCAL_RANK", "WORLD_SIZE"),
-)
 _LAUNCHERS = frozenset(
     {
         "torchrun",
@@ -68,20 +59,6 @@ def is_started_by_multiprocessing() -> bool:
     return sys.argv[:1] == ["-c"] and "from multiprocessing." in program()
 
 
-def claim_in(environment: Mapping[str, str]) -> Claim | None:
-    for rank_variable, size_variable in _RANK_VARIABLES:
-        rank, size = environment.get(rank_variable, ""), environment.get(size_variable, "")
-        if (
-            rank_variable == "SLURM_PROCID"
-            and "SLURM_JOB_ID" in environment
-            and "SLURM_STEP_ID" not in environment
-        ):
-            continue  # a batch script is task 0 too, and no rank
-        if rank.isdecimal():
-            return {"rank": int(rank), "size": int(size) if size.isdecimal() else 0}
-    return None
-
-
 def hello(name: str = "", claim: Claim | None = None, launcher: bool = False) -> Hello:
     return {
         "host": os.uname().nodename,
@@ -89,6 +66,7 @@ def hello(name: str = "", claim: Claim | None = None, launcher: bool = False) ->
         "command": program()[:200],
         "claim": claim or claim_in(os.environ),
         "launcher": launcher,
+        "black_box": black_box.descriptor,
         "name": name or f"process {os.getpid()}",
         "launch": f"{os.getppid()}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}",
     }

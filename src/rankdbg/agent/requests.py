@@ -13,6 +13,7 @@ from rankdbg.agent import comparing, completion, evaluation, looking, rendering,
 from rankdbg.agent.comparing import Comparison
 from rankdbg.agent.debugger import Debugger
 from rankdbg.agent.errands import Errand
+from rankdbg.agent.evidence import describe_error
 from rankdbg.agent.loaded_files import loaded_files
 from rankdbg.agent.permission import Permission
 from rankdbg.agent.standing import Standing
@@ -86,7 +87,7 @@ class Requests:
         try:
             reply["result"] = work()
         except BaseException as error:  # `exit()` typed at the prompt must not end the rank
-            reply["error"] = evaluation.describe_error(error)
+            reply["error"] = describe_error(error)
         self._permissions.pop(number, None)
         errand = self._errands.pop(number, None)
         if errand is not None and errand.output:

@@ -9,7 +9,7 @@ from threading import get_ident
 from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
-from rankdbg.agent import identity, threads
+from rankdbg.agent import endings, identity, threads
 from rankdbg.agent.agent import Agent
 from rankdbg.runtime.frames import is_hidden, place_of, walk
 from rankdbg.runtime.imports import when_imported
@@ -75,9 +75,11 @@ class StopPoints:
         self._last_failure = id(error)
         # Scripts probe with `python -c "import x" || ...`, and mean that to fail.
         is_probe = sys.argv[:1] == ["-c"] and not identity.is_started_by_multiprocessing()
-        if standing.stops_on("uncaught") and not is_probe:
+        if standing.rank is not None and not is_probe:
             with notes.shielded("Stopping at an exception"):
-                self._agent.debugger().stop_after(error)
+                endings.tell_of_failure(standing, error)
+                if standing.stops_on("uncaught"):
+                    self._agent.debugger().stop_after(error)
 
     def _hold_at_exit(self) -> None:
         """For a program that has replaced our excepthook, as rich and absl do."""

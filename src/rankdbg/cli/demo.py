@@ -18,14 +18,15 @@ from rankdbg.errors import RankdbgError
 from rankdbg.prompt.screen import Screen
 
 _PROGRAM = Path(__file__).parents[1] / "demo" / "train.py"
+_HANG_SECONDS = 3
+_ENDED_BY_QUIT = (137, 143)
 _TOUR = [
-    ("p total.tolist()", "each rank has its own data, so the gradients differ"),
-    ("next", "all four step over the all_reduce together"),
-    ("p total.tolist()", "now their sum is the same everywhere"),
-    ("next", "the ranks part here"),
-    ("where", "only rank 0 goes on to store the average: that is the bug"),
-    ("clear", "drop the breakpoint"),
-    ("continue", "let the job finish"),
+    ("why", "the verdict, with each rank's stack and last collectives"),
+    ("up", "rank 0 is in focus; this line is the bug: only it calls `save`, which has a barrier"),
+    ("list", "the others have gone on to the next step"),
+    ("rank 1", "look at them"),
+    ("p step", "their variables can be read while they wait"),
+    ("quit", "end the job"),
 ]
 
 
@@ -34,18 +35,18 @@ def run() -> int:
         raise RankdbgError(
             "The demo is a PyTorch job, and this Python has no torch.", "Run `pip install torch`."
         )
-    lines = _PROGRAM.read_text().splitlines()
-    line = next(number for number, code in enumerate(lines, 1) if "dist.all_reduce" in code)
     has_prompt = FrontEnds().has_prompt
     options = RunOptions(
-        [f"train.py:{line}"], commands=None if has_prompt else [command for command, _ in _TOUR]
+        hang_after=_HANG_SECONDS, commands=None if has_prompt else [command for command, _ in _TOUR]
     )
     launch = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "4", "train.py"]
 
     screen = Screen()
-    screen.note("Four ranks train one model, yet their weights drift apart. This is what runs:")
-    screen.show([text(f"\n  rankdbg run -b train.py:{line} -- python {' '.join(launch)}\n", "bold")])
-    screen.show([text("At the prompt, type these in turn:\n" if has_prompt else "The tour:\n")])
+    screen.note("Four ranks train one model, and hang. This is what runs:")
+    screen.show(
+        [text(f"\n  rankdbg run --hang-after {_HANG_SECONDS} -- python {' '.join(launch)}\n", "bold")]
+    )
+    screen.show([text("When the prompt opens, type these in turn:\n" if has_prompt else "The tour:\n")])
     screen.show(text(f"  {command:<20}", "bold") + text(why, "dim") for command, why in _TOUR)
     screen.show([text("")])
 
@@ -55,6 +56,7 @@ def run() -> int:
         os.chdir(folder)
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         try:
-            return run_command.run(Plan([sys.executable, *launch], options))
+            status = run_command.run(Plan([sys.executable, *launch], options))
+            return 0 if status in _ENDED_BY_QUIT else status
         finally:
             os.chdir(home)

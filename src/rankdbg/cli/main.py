@@ -15,6 +15,7 @@ from rankdbg.cli.options import (
     Gather,
     Modules,
     Port,
+    Reports,
     RunOptions,
     Ssh,
     Words,
@@ -117,6 +118,26 @@ def stop(job: Job = None) -> None:
     from rankdbg.cli import jobs
 
     asyncio.run(jobs.stop(job))
+
+
+@app.command()
+def why(
+    job: Annotated[
+        str | None, typer.Argument(metavar="[JOB | FILE]", help="A live job, or a saved report.")
+    ] = None,
+    pid: Annotated[
+        int | None, typer.Option("--pid", metavar="PID", help="A launcher or rank started without rankdbg.")
+    ] = None,
+    slurm: Annotated[
+        str | None, typer.Option(metavar="ID", help="A Slurm job started without rankdbg.")
+    ] = None,
+    reports: Reports = None,
+    as_json: PrintsJson = False,
+) -> None:
+    """Name the rank and the line behind a hang or a crash."""
+    from rankdbg.cli import why
+
+    why.run(job, pid, slurm, reports or [], as_json)
 
 
 @app.command(context_settings=_TAKES_A_COMMAND)

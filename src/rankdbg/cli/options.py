@@ -33,6 +33,9 @@ Port = Annotated[
 Gather = Annotated[float, _seconds("--gather", "With -x, how long a stop waits for the other ranks.")]
 
 
+Reports = Annotated[
+    Words, _option("--report", metavar="FILE", says="Write the findings, as .json or .html. Repeatable.")
+]
 Ssh = Annotated[str | None, _option("--ssh", metavar="HOST", says="Run there, through your own ssh.")]
 Container = Annotated[
     str | None, _option("--container", metavar="NAME", says="Run in this Docker or Podman container.")
@@ -70,6 +73,16 @@ class RunOptions:
         bool,
         _option("--keep-timeouts", says="Leave the job's timeouts alone; a long pause may then fail it."),
     ] = False
+    hang_after: Annotated[
+        float, _seconds("--hang-after", "How long ranks must wait on a still one for a hang.")
+    ] = 60
+    on_hang: Annotated[str, _option("--on-hang", metavar="report|abort", says="What follows a hang.")] = (
+        "report"
+    )
+    check: Annotated[
+        Words, _option("--check", metavar="nan,drift,data", says="Watch for these silent bugs.")
+    ] = None
+    reports: Reports = None
     record: Annotated[str | None, _option("--record", metavar="DIR", says="Record ranks for `replay`.")] = (
         None
     )
@@ -104,6 +117,10 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         chosen = _rank_set("--ranks", self.ranks)
+        if unknown := set(self.checks) - {"nan", "drift", "data"}:
+            raise UsageError(f"--check: there is no check {min(unknown)!r}.", "Choose from nan,drift,data.")
+        if self.on_hang not in ("report", "abort"):
+            raise UsageError(f"--on-hang cannot use {self.on_hang!r}.", "Write report or abort.")
         _rank_set("--record-ranks", self.record_ranks)
         if self.record is None and (self.record_ranks, self.record_limit) != (
             RunOptions.record_ranks,
@@ -129,6 +146,10 @@ class RunOptions:
                 raise UsageError("PyCharm's Debug Server takes one process.", "Name it, as in --ranks 0.")
             if self.breakpoints or self.stop_on_entry:
                 raise UsageError("With --pycharm, PyCharm decides where to stop.", "Set breakpoints there.")
+
+    @property
+    def checks(self) -> list[str]:
+        return [name.strip() for text in self.check or () for name in text.split(",")]
 
     @property
     def is_far(self) -> bool:

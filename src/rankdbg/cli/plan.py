@@ -19,6 +19,7 @@ from rankdbg.wire.messages import OFFLINE, Recording
 from rankdbg.wire.processes import helper
 
 _TICKET_SECONDS = 15
+_SHORTEST_HANG_SECONDS = 0.5
 
 
 @dataclass
@@ -51,6 +52,9 @@ class Plan:
             stop_on_entry=options.stop_on_entry,
             keep_timeouts=options.keep_timeouts,
             hold_seconds=options.hold,
+            hang_after=max(options.hang_after, _SHORTEST_HANG_SECONDS),
+            aborts_on_hang=options.on_hang == "abort",
+            checks=options.checks,
             offline=options.offline,
             pycharm=options.pycharm or "",
         )

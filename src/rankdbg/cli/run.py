@@ -27,6 +27,7 @@ from rankdbg.prompt import keyboard
 from rankdbg.prompt.prompt import Prompt
 from rankdbg.prompt.screen import Screen
 from rankdbg.replay import tape
+from rankdbg.report import files as report_files
 from rankdbg.wire import ranksets
 from rankdbg.wire.messages import BreakpointSpec
 
@@ -58,6 +59,7 @@ class Run:
 
     async def to_the_end(self) -> int:
         plan, place = self._plan, self._plan.place
+        report_files.check_names(plan.options.reports or [])
         order, port, launcher = plan.for_the_relay(), self._front_ends.bind(), Launcher(place)
         answers = _take_stdout() if self._front_ends.as_json else sys.stdout
         folder = registry.create()
@@ -66,6 +68,7 @@ class Run:
             files = FarFiles(relays, place.name) if place.is_far else Files(relays)
             self._hub = hub = Hub(folder.id, plan.command, plan.for_the_session(), relays, files)
             hub.on_output, files.warn = self._show_output, hub.note_once
+            hub.inquiry.on_news.append(self._write_reports)  # at once, since a hung job is often killed
             job = asyncio.create_task(hub.run(launcher.come_back))
             async with server.serving(hub, folder), frontends.watching(folder, self._screen, port) as client:
                 await self._prepare(launcher, client)
@@ -81,6 +84,7 @@ class Run:
         finally:
             launcher.close()
             folder.remove()
+        self._write_reports()
         self._sum_up(outcome)
         return outcome.status
 
@@ -186,6 +190,13 @@ class Run:
             self._screen.note("Another Ctrl-C cancels the job.")
         if self._has_prompt or self._plan.place.is_far or not _terminal_sent_it_to_the_job():
             self._hub.to_relays("signal", number=signal.SIGINT)
+
+    def _write_reports(self) -> None:
+        for name in self._plan.options.reports or ():
+            try:
+                report_files.save(self._hub.inquiry.report, name)
+            except RankdbgError as error:
+                self._screen.note(str(error))
 
     def _sum_up(self, outcome: Outcome) -> None:
         hub, note = self._hub, self._screen.note

@@ -125,12 +125,12 @@ async def _collectives(context: Context, argument: str) -> Reply:
         for row in timeline.align([group[0]["result"] for group in part]):
             first, is_mismatched = next(filter(None, row)), timeline.is_mismatched(row)
             label = text(f"{first['group']} #{first['seq']}{' ≠' if is_mismatched else ''}", "dim")
-            table.add_row(label, *map(_cell, row), style="red" if is_mismatched else "")
+            table.add_row(label, *map(cell_of, row), style="red" if is_mismatched else "")
         reply.shown.append(table)
     return reply
 
 
-def _cell(op: LoggedOp | None) -> Text:
+def cell_of(op: LoggedOp | None) -> Text:
     if op is None:
         return Text("")
     shapes = " ".join(map(str, op["shapes"]))

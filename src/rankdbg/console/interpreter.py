@@ -6,7 +6,7 @@ import re
 
 from rich.table import Table
 
-from rankdbg.console import across, breakpoints, expressions, listing, movement, overview
+from rankdbg.console import across, breakpoints, expressions, listing, movement, overview, why
 from rankdbg.console.context import Command, Context
 from rankdbg.console.reply import Reply, text
 from rankdbg.errors import RankdbgError, UsageError
@@ -40,6 +40,7 @@ COMMANDS = [
     *listing.COMMANDS,
     *expressions.COMMANDS,
     *across.COMMANDS,
+    *why.COMMANDS,
     Command(("help", "h"), "[COMMAND]", _help),
 ]
 _BY_NAME = {name: command for command in COMMANDS for name in command.names}

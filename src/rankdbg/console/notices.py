@@ -5,7 +5,7 @@ from __future__ import annotations
 from rich.console import RenderableType
 from rich.text import Text
 
-from rankdbg.console import overview
+from rankdbg.console import overview, why
 from rankdbg.console.reply import merged, text, who
 from rankdbg.wire.framing import Message
 
@@ -18,6 +18,9 @@ def describe(event: Message) -> list[RenderableType]:
     kind = event["event"]
     if kind == "note":
         return [note(event["text"])]
+    if kind == "findings":
+        verdicts = [list(why.verdict(each, event["sources"] or {})) for each in event["findings"]]
+        return [line for first, *rest in verdicts for line in (note("") + first, *rest)]
     if kind == "log":
         return [Text.assemble((f"rank {event['rank']}: ", "bold"), text(event["text"]))]
     if kind == "joined":

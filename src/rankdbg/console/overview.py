@@ -13,6 +13,7 @@ from rankdbg.console import expressions
 from rankdbg.console.context import Command, Context, number_in
 from rankdbg.console.listing import describe_place, excerpt
 from rankdbg.console.reply import Reply, group_json, merged, text, who
+from rankdbg.console.trees import draw_tree
 from rankdbg.core.views import Status, ThreadView
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.wire import ranksets
@@ -112,39 +113,21 @@ async def _where(context: Context, argument: str) -> Reply:
     root = stacktree.merge((thread, stacks[thread["id"]]) for thread in threads if thread["id"] in stacks)
     selected = None
     with contextlib.suppress(RankdbgError):
-        selected = (status["focus"], await context.frame()) if status["focus"] in stacks else None
-    for branch in root.children.values():
-        reply.shown += _tree_lines(branch, "", "", selected)
+        selected = await context.frame() if status["focus"] in stacks else None
+
+    def is_selected(node: stacktree.Node[ThreadView]) -> bool:
+        return node.frame == selected and any(each["id"] == status["focus"] for each in node.members)
+
+    reply.shown += draw_tree(root, who, _states, is_selected)
     for group in merged([each for each in threads if each["id"] not in stacks], lambda each: each["state"]):
         reply.shown.append(text(f"{who(group)}: {found.get(group[0]['id']) or group[0]['state']}", "dim"))
     return reply
 
 
-def _tree_lines(
-    node: stacktree.Node[ThreadView], branch: str, indent: str, selected: tuple[str | None, Frame] | None
-) -> Iterator[Text]:
-    yield Text.assemble((branch, "dim"), text(who(node.members), "bold"))
-    while True:
-        assert node.frame is not None
-        is_selected = selected is not None and node.frame == selected[1]
-        is_selected = is_selected and any(selected and each["id"] == selected[0] for each in node.members)
-        line = describe_place(node.frame)
-        if node.frame["library"]:
-            line.stylize("dim")
-        for group in merged(node.ends, lambda each: (each["state"], each["detail"])):
-            label = "" if len(group) == len(node.members) else f"{who(group)} "
-            line += Text.assemble("  ", text(label, "bold"), _state_of(group[0]))
-        yield Text.assemble((indent, "dim"), ("> " if is_selected else "  ", "bold yellow"), line)
-        if len(node.children) != 1 or node.ends:
-            break
-        (node,) = node.children.values()
-    for index, child in enumerate(node.children.values(), 1):
-        is_last = index == len(node.children)
-        yield from _tree_lines(
-            child,
-            indent + ("  └─ " if is_last else "  ├─ "),
-            indent + ("     " if is_last else "  │  "),
-            selected,
+def _states(ends: list[ThreadView], are_all: bool) -> Iterator[Text]:
+    for group in merged(ends, lambda each: (each["state"], each["detail"])):
+        yield text("" if are_all and len(group) == len(ends) else f"{who(group)} ", "bold") + _state_of(
+            group[0]
         )
 
 

@@ -1,25 +1,20 @@
-"""How long, and for which of them, uncaught exceptions hold the job."""
+"""How long, and for which of them, uncaught exceptions and findings hold the job."""
 
 from __future__ import annotations
 
-import re
-
 from rankdbg.core.model import Stop
-
-# torch has no exception class for "my peer has gone", so its text is all there is to go by.
-_PEER_HAS_GONE = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError|Failed to recv"
-)
+from rankdbg.wire.failures import means_a_peer_has_gone
 
 
 def is_follow_on(stop: Stop) -> bool:
     """The rank failed only because another had."""
-    return stop.fatal and _PEER_HAS_GONE.search(stop.text) is not None
+    return stop.fatal and means_a_peer_has_gone(stop.text)
 
 
 class Failures:
     def __init__(self) -> None:
         self.hold_until: float | None = None
+        self.is_for_a_finding = False
         self._is_user_away = False
         self._has_let_one_go = False
 
@@ -29,6 +24,11 @@ class Failures:
         if self.hold_until is None:
             self.hold_until = deadline
         return True
+
+    def hold_for_a_finding(self, deadline: float) -> bool:
+        if not self._is_user_away:
+            self.hold_until, self.is_for_a_finding = deadline, True
+        return not self._is_user_away
 
     def on_touch(self) -> None:
         self.hold_until, self._is_user_away = None, False

@@ -48,6 +48,9 @@ class Options:
     stop_on_entry: bool = False
     keep_timeouts: bool = False
     hold_seconds: float = 900.0
+    hang_after: float = 60.0
+    aborts_on_hang: bool = False
+    checks: list[str] = field(default_factory=list)
     offline: bool = False
     recording: Recording | None = None
     pycharm: str = ""
@@ -84,7 +87,8 @@ class Session:
         self._wants_pause = False
         self._was_stepping = False
         self._seen_failures: list[Stop] = []
-        self._epoch = 0
+        self._culprits: list[int] = []
+        self.epoch = 0
         self._published: Settings | None = None
         self._newcomers: list[str] = []
         self._outbox: list[Send | Notice] = []
@@ -159,7 +163,7 @@ class Session:
     def _on_activity(self, process: Process, wait: Wait | None, progress: dict[str, int], epoch: int) -> None:
         process.progress = progress
         # Counts show when a wait is out of date. One without them is trusted only if it is fresh.
-        stale = wait is not None and not wait["key"] and epoch != self._epoch
+        stale = wait is not None and not wait["key"] and epoch != self.epoch
         process.wait = None if stale or MAIN_THREAD in process.stops else wait
         if self.phase is Phase.STOPPED:
             self._notify("changed")
@@ -190,6 +194,9 @@ class Session:
         self.breakpoints.remove_where(lambda point: point.is_spent)
         if self._fatal_stops():
             self.failures.on_let_go()
+        elif self.failures.is_for_a_finding:
+            self.failures.hold_until = None
+        self.failures.is_for_a_finding = False
         self._begin(Phase.RUNNING)
         self._release(self._stopped)
 
@@ -198,6 +205,11 @@ class Session:
         self._send(running, {"type": "halt"})
         self._wants_pause = True
         self._gather(min(self._grace, GRACE_SECONDS))
+
+    def stop_for_a_finding(self, culprits: list[int]) -> None:
+        if self.is_attended and self.failures.hold_for_a_finding(self._clock() + self.options.hold_seconds):
+            self._culprits = culprits
+            self.pause()
 
     def step(self, order: StepOrder) -> None:
         if self.phase is not Phase.STOPPED:
@@ -281,12 +293,10 @@ class Session:
     def _end_an_overdue_hold(self) -> None:
         if self.failures.hold_until is None:
             return
-        if not self._fatal_stops():
+        if not (self._fatal_stops() or self.failures.is_for_a_finding):
             self.failures.on_let_go()
         elif self._has_passed(self.failures.hold_until):
-            self._note(
-                f"Nobody came within {self.options.hold_seconds:g} s (--hold), so the job goes on to fail."
-            )
+            self._note(f"Nobody came within {self.options.hold_seconds:g} s (--hold), so the job goes on.")
             self.failures.on_hold_expired()
             self.resume()
 
@@ -374,7 +384,7 @@ class Session:
         self._notify("stopped")
 
     def _choose_focus(self) -> None:
-        """A failure comes first, then the thread that the user was looking at, then the lowest rank."""
+        """A failure or a culprit first, then the thread that the user was looking at, then the lowest."""
 
         def preference(thread: Thread) -> tuple[bool, ...]:
             stop = thread.stop
@@ -383,6 +393,7 @@ class Session:
             return (
                 not is_new_failure,
                 is_new_failure and stop is not None and is_follow_on(stop),
+                thread.process.rank not in self._culprits,
                 not (was_focus and self._was_stepping),
                 stop is None,
                 not _is_in(thread, self.narrowed),
@@ -392,7 +403,7 @@ class Session:
         candidates = [thread for thread in self.threads() if thread.process.is_reachable]
         if candidates:
             self.set_focus(min(candidates, key=preference))
-        self._seen_failures = self._fatal_stops()
+        self._seen_failures, self._culprits = self._fatal_stops(), []
 
     def _fatal_stops(self) -> list[Stop]:
         return [each.stop for each in self._stopped if each.stop and each.stop.fatal]
@@ -414,7 +425,7 @@ class Session:
             self._notify("resumed", stepping=phase is Phase.STEPPING)
         self.phase, self._step, self._wants_pause = phase, None, False
         self._was_stepping = phase is Phase.STEPPING
-        self._epoch += 1
+        self.epoch += 1
         for rank in self.roster.ranks.values():
             if rank.wait is not None and not rank.wait["key"]:
                 rank.wait = None
@@ -460,13 +471,14 @@ class Session:
             "held": options.held,
             # PyCharm does not tell us when it has stopped its rank.
             "paused": self.phase is not Phase.RUNNING or bool(options.pycharm),
-            "epoch": self._epoch,
+            "epoch": self.epoch,
             "ranks": options.ranks,
             "breakpoints": self.breakpoints.specs(),
             "exceptions": list(options.exceptions),
             "just_my_code": options.just_my_code,
             "stop_on_entry": options.stop_on_entry,
             "keep_timeouts": options.keep_timeouts,
+            "checks": list(options.checks),
             "offline": options.offline,
             "recording": options.recording,
             "pycharm": options.pycharm,

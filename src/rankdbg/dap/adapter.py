@@ -232,7 +232,7 @@ class Adapter:
             send("initialized")
         elif kind == "exited":
             self._say_it_is_over()
-        elif kind in ("note", "log", "slow"):
+        elif kind in ("note", "log", "slow", "findings"):
             send("output", category="console", output=plain(notices.describe(event)) + "\n")
         elif not self._is_configured:
             return

@@ -1,35 +1,34 @@
-"""Data-parallel training of a linear model, with a planted bug.
+"""Data-parallel training of a linear model, with a planted bug: it hangs after the third step."""
 
-Every rank should hold the same weights after each step. They do not.
-"""
+import io
 
 import torch
 import torch.distributed as dist
 
 
-def average_gradients(model: torch.nn.Linear) -> None:
-    for parameter in model.parameters():
-        total = parameter.grad.clone()
-        dist.all_reduce(total)
-        if dist.get_rank() == 0:
-            parameter.grad = total / dist.get_world_size()
+def save(model: torch.nn.Linear) -> None:
+    torch.save(model.state_dict(), io.BytesIO())
+    dist.barrier()
 
 
 def main() -> None:
     dist.init_process_group("gloo")
+    rank = dist.get_rank()
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    data = torch.Generator().manual_seed(dist.get_rank())
-    for step in range(3):
+    data = torch.Generator().manual_seed(rank)
+    for step in range(6):
         inputs = torch.randn(8, 4, generator=data)
-        loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+        loss = (parallel(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         optimizer.zero_grad()
         loss.backward()
-        average_gradients(model)
         optimizer.step()
-        if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
+        if rank == 0:
+            print(f"step {step}: loss {loss.item():.3f}", flush=True)
+            if step == 2:
+                save(model)
     dist.destroy_process_group()
 
 

@@ -19,6 +19,7 @@ from rankdbg.wire import ranksets
 from rankdbg.wire.framing import Message
 from rankdbg.wire.link import Link
 from rankdbg.wire.messages import BreakpointSpec, StepOrder
+from rankdbg.wire.snapshots import Report
 
 HELD = "waiting for an editor"
 _ANSWER_SECONDS = 3.0
@@ -112,6 +113,9 @@ class Api:
 
     def do_status(self) -> views.Status:
         return views.status(self._session)
+
+    async def do_why(self) -> Report:
+        return await self._hub.inquiry.why()
 
     def do_resume(self) -> None:
         self._session.resume()

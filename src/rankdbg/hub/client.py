@@ -15,6 +15,7 @@ from rankdbg.hub.questions import Answer
 from rankdbg.wire.framing import Message
 from rankdbg.wire.link import Link
 from rankdbg.wire.messages import BreakpointSpec, StepOrder
+from rankdbg.wire.snapshots import Report
 
 
 class JobEndedError(RankdbgError):
@@ -73,6 +74,9 @@ class Client:
 
     async def status(self) -> Status:
         return self._last_status if self.ended.is_set() else cast(Status, await self._call("status"))
+
+    async def why(self) -> Report:
+        return cast(Report, await self._call("why"))
 
     async def resume(self) -> None:
         await self._call("resume")

@@ -13,13 +13,16 @@ from rankdbg.core.allocations import Allocations
 from rankdbg.core.loading import Loading
 from rankdbg.core.model import Notice, Process, Send
 from rankdbg.core.session import Options, Session
+from rankdbg.hub.checks import Checks
 from rankdbg.hub.files import Files
+from rankdbg.hub.inquiry import Inquiry
 from rankdbg.hub.questions import LOST, Questions
 from rankdbg.hub.relays import FIRST, Relays
 from rankdbg.wire import ranksets
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
 
+_ABORTED = 124
 _OWN_FAILURE = 125
 _REDIAL_SECONDS = 2.0
 _TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
@@ -42,10 +45,13 @@ class Hub:
         self.files = files
         self.allocations = Allocations()
         self.session = Session(options, time.monotonic)
-        self.questions = Questions(self._to_agents)
+        self.questions = Questions(self.to_agents)
         self.front_ends: set[Link] = set()
         self.on_output: Callable[[int, bytes], None] = lambda stream, data: None
         self.is_ending = False
+        self.was_interrupted = False
+        self.inquiry = Inquiry(self)
+        self._checks = Checks(self)
         self._loop = asyncio.get_running_loop()
         self._way_back: Message = {}
         self._noted: set[str] = set()
@@ -65,6 +71,11 @@ class Hub:
                     _OWN_FAILURE, "The relay cannot be reached. The job runs on, without the debugger."
                 )
                 break
+        if not outcome.error:
+            await self._conclude()
+        if self.inquiry.has_aborted:
+            outcome.status = _ABORTED
+        self.relays.send(FIRST, {"type": "heard"})
         self.relays.on_lost()
         for process_id in list(self.session.roster.processes):
             self._on_agent_message(process_id, {"type": "left"})
@@ -74,11 +85,20 @@ class Hub:
         self.tell("exited", code=outcome.status, status=views.status(self.session))
         return outcome
 
+    async def _conclude(self) -> None:
+        async def serve() -> None:
+            await self._serve_link()
+            self.relays.on_lost()
+
+        serving = asyncio.create_task(serve())  # the relay stays, for the source of a finding's lines
+        await self._checks.finish()
+        await self.inquiry.conclude(self.inquiry.graveyard)
+        serving.cancel()
+
     async def _serve_link(self) -> Outcome | None:
         assert self.relays.link is not None
         async for message in self.relays.link:
             if message["type"] == "finished":
-                self.relays.send(FIRST, {"type": "heard"})
                 left = [(pid, command) for pid, command in message.get("left", ())]
                 return Outcome(message["status"], message.get("error", ""), left)
             if message["type"] == "gone":
@@ -113,6 +133,7 @@ class Hub:
 
     def let_go(self) -> None:
         """Detach every front end, so that nothing holds the job."""
+        self.was_interrupted = True
         self.session.detach_all()
         self.release_hold()
 
@@ -156,7 +177,7 @@ class Hub:
         self._next_advance = self._timer = None
         for item in self.session.advance():
             if isinstance(item, Send):
-                self._to_agents(item)
+                self.to_agents(item)
             elif not self.is_ending:
                 self._pass_on(item)
         if self.session.wake_at is not None:
@@ -230,11 +251,16 @@ class Hub:
         kind = message["type"]
         if kind == "reply":
             self.questions.on_reply(process_id, message)
-        elif kind == "note":
+            return
+        self.inquiry.on_message(process_id, self.session.roster.processes.get(process_id), message)
+        if kind == "note":
             self.note_once(message["text"])
         elif kind == "files":
             for warning in self._loading.learn(message["files"]):
                 self.note_once(warning)
+        elif kind == "check":
+            if process_id in self.session.roster.processes:
+                self._checks.on_message(self.session.roster.processes[process_id], message)
         elif kind == "may-i":
             self.questions.on_intent(process_id, message)
         elif kind == "log":
@@ -251,7 +277,7 @@ class Hub:
             # Once for all that has arrived together, which keeps a thousand ranks cheap.
             self._next_advance = self._next_advance or self._loop.call_soon(self.advance)
 
-    def _to_agents(self, send: Send) -> None:
+    def to_agents(self, send: Send) -> None:
         by_relay: dict[str, list[int]] = {}
         for process_id in send.processes:
             relay, _, number = process_id.rpartition(".")

@@ -25,7 +25,7 @@ async def serving(hub: Hub, folder: JobFolder) -> AsyncIterator[None]:
     unlisted = folder.socket.with_suffix(".new")
     server = await asyncio.start_unix_server(serve, unlisted)
     unlisted.rename(folder.socket)
-    watching = asyncio.gather(silence.watch(hub), _watch_time_limits(hub))
+    watching = asyncio.gather(silence.watch(hub), hub.inquiry.watch(), _watch_time_limits(hub))
     try:
         yield
     finally:

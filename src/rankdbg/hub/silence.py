@@ -26,11 +26,13 @@ async def stacks(hub: Hub, threads: list[Thread], libraries: bool) -> list[Answe
     silent = [
         thread for thread, answer in zip(threads, answers, strict=True) if answer.get("error") == SILENT
     ]
-    seen = {answer["thread"]: answer for answer in await _from_outside(hub, silent)}
+    seen = {answer["thread"]: answer for answer in await from_outside(hub, silent)}
     for answer in seen.values():
         if "error" in answer:
             answer["error"] = f"{SILENT}; {answer['error']}"
-        elif hub.session.options.just_my_code and not libraries:
+            continue
+        answer["result"] = answer["result"][0]["stack"]
+        if hub.session.options.just_my_code and not libraries:
             answer["result"] = [frame for frame in answer["result"] if not frame["library"]] or answer[
                 "result"
             ]
@@ -47,12 +49,16 @@ async def watch(hub: Hub) -> None:
             silent = [
                 rank for rank, answer in zip(ranks, answers, strict=True) if answer.get("error") == SILENT
             ]
-            for rank, answer in zip(silent, await _from_outside(hub, silent), strict=True):
-                if answer.get("result"):
-                    await _note_mpi_wait(hub, rank.process, answer["result"])
+            await look_for_mpi_calls(hub, silent)
 
 
-async def _from_outside(hub: Hub, threads: list[Thread]) -> list[Answer]:
+async def look_for_mpi_calls(hub: Hub, silent: list[Thread]) -> None:
+    for rank, answer in zip(silent, await from_outside(hub, silent), strict=True):
+        if answer.get("result"):
+            await _note_mpi_wait(hub, rank.process, answer["result"][0]["stack"])
+
+
+async def from_outside(hub: Hub, threads: list[Thread]) -> list[Answer]:
     return await hub.questions.ask(threads, "stack_from_outside", {}, _OUTSIDE_SECONDS)
 
 

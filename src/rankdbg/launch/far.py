@@ -32,6 +32,7 @@ _SHIPPED = (
     "agent",
     "relay",
     "replay",
+    "checks",
 )
 _WITHOUT_QUESTIONS = ["-oBatchMode=yes", "-oConnectTimeout=5", "-oClearAllForwardings=yes"]
 

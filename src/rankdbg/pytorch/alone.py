@@ -35,7 +35,9 @@ def install(answer: dispatch.Handler, always: bool = False) -> None:
                 f"torch {version} cannot play one rank of several ({error}).", "Use 2.4 or newer."
             ) from None
         groups.Peers.are_absent = True
-        dispatch.on_collective.append(lambda call: answer(call) if call.telling_tensors else finished(call))
+        dispatch.add(
+            lambda call: answer(call) if call.telling_tensors else finished(call), dispatch.ANSWERING
+        )
         work = sys.modules["torch"]._C._distributed_c10d.Work
         wrap(work, "wait", _wait)
         dynamo.never_trace(work.wait)

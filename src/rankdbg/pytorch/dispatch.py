@@ -114,9 +114,15 @@ class Call:
 
 
 Handler = Callable[[Call], Any]
-# The outermost comes first.
-on_collective: list[Handler] = []
+CHECKING, LOGGING, RECORDING, ANSWERING = range(4)  # from the outermost handler in
+_on_collective: list[Handler] = []
+_depths: dict[Handler, int] = {}
 on_wait_tensor: list[Handler] = []
+
+
+def add(handler: Handler, depth: int) -> None:
+    _depths[handler] = depth
+    _on_collective[:] = sorted(_depths, key=_depths.__getitem__)
 
 
 def flat(argument: Any) -> list[Any]:
@@ -157,5 +163,5 @@ def install() -> None:
         dynamo.never_compile(kernel.__code__)
 
     for name, public_name in _OPS.items():
-        register("c10d", name, public_name, on_collective)
+        register("c10d", name, public_name, _on_collective)
     register("_c10d_functional", "wait_tensor", "wait", on_wait_tensor)

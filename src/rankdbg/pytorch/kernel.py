@@ -12,6 +12,7 @@ from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.pytorch.patience import LIFTED, can_lift, retry_after_pauses
 from rankdbg.runtime.notes import notes
 from rankdbg.runtime.patching import Function, wrap
+from rankdbg.wire.blackbox import black_box
 
 # Gloo's work for these never says that it is complete until somebody waits for it.
 _SILENT_ON_GLOO = ("send", "recv", "reduce_scatter")
@@ -21,7 +22,7 @@ _MAX_SHAPES = 4
 
 def install() -> None:
     dispatch.install()
-    dispatch.on_collective.insert(0, _log)
+    dispatch.add(_log, dispatch.LOGGING)
     dispatch.on_wait_tensor.insert(0, _wait_tensor)
     work = sys.modules["torch"]._C._distributed_c10d.Work
     wrap(work, "wait", _wait)
@@ -59,6 +60,7 @@ def _log(call: Call) -> Any:
             op.shapes = [tensor.shape for tensor in tensors[:_MAX_SHAPES]]
             op.dtype = tensors[0].dtype
         oplog.recent.append(op)
+        black_box.log(op.wait, op.shapes, op.dtype)
     except Exception as error:
         notes.fault(f"Logging {call.name}", error)
         return call.proceed()

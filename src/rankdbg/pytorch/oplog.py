@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterator
 
 from rankdbg.runtime.clock import clock
 from rankdbg.runtime.frames import user_place
+from rankdbg.wire.blackbox import logged
 from rankdbg.wire.messages import LoggedOp, Wait
 
 RECENT_OPS = 256
@@ -52,21 +53,9 @@ class Op:
         self.finished = False
 
     def as_logged(self) -> LoggedOp:
-        wait, place = self.wait, self.wait["called_at"]
-        is_routed = wait["op"] in ("send", "recv") and wait["key"]
-        route = wait["key"].rpartition(" ")[2]
-        return {
-            "op": wait["op"],
-            "group": route.replace(">", " to ") if is_routed else wait["group"],
-            # A send and its recv share a track.
-            "track": f"{wait['key'].partition(' ')[0]} {route}" if is_routed else wait["key"],
-            "seq": wait["seq"],
-            "shapes": [list(shape) for shape in self.shapes],
-            "dtype": str(self.dtype or "").replace("torch.", ""),
-            "file": place["file"] if place else "",
-            "line": place["line"] if place else 0,
-            "finished": self.finished,
-        }
+        wait, place = self.wait, self.wait["called_at"] or {"file": "", "line": 0, "function": ""}
+        call, shapes = (wait["op"], wait["group"], wait["key"], wait["seq"]), list(map(list, self.shapes))
+        return logged(*call, shapes, str(self.dtype or ""), place["file"], place["line"], self.finished)
 
 
 class OpLog:
@@ -147,12 +136,17 @@ class OpLog:
         awaited = [op for op in reversed(blocked) if op.awaited]
         return awaited + list(self._polled.values()) + [op for op in blocked if not op.awaited]
 
-    def overdue(self, ops: list[Op]) -> Op | None:
+    def overdue(self, ops: list[Op], within: float = 0) -> Op | None:
+        """Or soon to be, with `within`. Half of its time must have passed in any case."""
         now = clock.now()
         for op in ops:
             # An op in a backend's queue has not begun while those before it still finish.
             began = max(op.since, self._last_finish) if op.is_complete else op.since
-            if op.timeout is not None and not op.finished and now - began > op.timeout:
+            if (
+                op.timeout is not None
+                and not op.finished
+                and now - began > max(op.timeout - within, op.timeout / 2)
+            ):
                 return op if self.may_poll else None
         return None
 

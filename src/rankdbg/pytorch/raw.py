@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
+import zlib
 from typing import Any, Iterator
 
 
@@ -25,3 +26,10 @@ def fill(tensor: Any, data: memoryview) -> None:
 
 def describe(tensors: list[Any]) -> list[str]:
     return [f"{list(tensor.shape)} {str(tensor.dtype).rpartition('.')[2]}" for tensor in tensors]
+
+
+def checksum(tensors: list[Any], start: int = 0) -> int:
+    for tensor in tensors:
+        with bytes_of(tensor) as data:
+            start = zlib.crc32(data, start)
+    return start

@@ -29,6 +29,7 @@ async def _run(ticket: str, words: list[str]) -> int:
         loop.add_signal_handler(signal.SIGTERM, lambda: chores.start(tree.end_all([])))
         status = await command.status
         await command.leftovers(node.switchboard.has_ranks)
+        await node.switchboard.wait_for_last_words()
         await node.leave()
     return status
 

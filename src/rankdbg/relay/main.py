@@ -91,6 +91,7 @@ class Relay:
         if self._ending is not None:
             await self._ending
             left = tree.descendants()
+        await self._switchboard.wait_for_last_words()
         names = [[each.pid, each.name] for each in left]
         return {"type": "finished", "status": status or self._batch.status, "left": names}
 

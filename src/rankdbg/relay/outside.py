@@ -11,8 +11,11 @@ import sys
 
 from rankdbg.wire.framing import Message
 from rankdbg.wire.messages import Frame
+from rankdbg.wire.processes import PACKAGE_PARENT
+from rankdbg.wire.snapshots import frame_at
 
 _PY_SPY_SECONDS = 5
+_OURS = os.path.join(os.path.realpath(PACKAGE_PARENT), "rankdbg", "")
 
 
 def find_py_spy(*candidates: str) -> str | None:
@@ -20,28 +23,46 @@ def find_py_spy(*candidates: str) -> str | None:
     return next(filter(None, map(shutil.which, (*candidates, beside_python, "py-spy"))), None)
 
 
-async def main_stack(py_spy: str | None, pid: int) -> Message:
-    """A reply like an agent's: with `result`, or with `error`."""
+def threads_of(py_spy: str | None, pid: int) -> list[Message] | str:
+    """Each with a name, a stack, and whether it holds the GIL; the main one first. Or why there are none."""
     if py_spy is None:
-        return {"error": "py-spy is not installed"}
+        return "py-spy is not installed"
+    # Without --nonblocking it would suspend the process for a moment.
     command = [py_spy, "dump", "--json", "--nonblocking", "--full-filenames", "--pid", str(pid)]
     try:
-        output = await asyncio.get_running_loop().run_in_executor(None, _output_of, command)
-        threads = json.loads(output)
-        main = next((thread for thread in threads if thread["os_thread_id"] == pid), threads[-1])
+        output = subprocess.run(
+            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PY_SPY_SECONDS
+        ).stdout
+        seen = json.loads(output)
+        main = next(
+            (each for each in seen if each["os_thread_id"] == pid or each["thread_name"] == "MainThread"),
+            seen[-1],
+        )
     except (OSError, ValueError, LookupError, subprocess.SubprocessError):
-        return {"error": "py-spy could not read it either, perhaps for lack of ptrace rights"}
-    return {"result": [_frame(pid, each) for each in main["frames"] if "/rankdbg/" not in each["filename"]]}
+        return "py-spy could not read it, perhaps for lack of ptrace rights"
+    return [
+        {
+            "name": each["thread_name"] or "a thread",
+            "stack": _stack(pid, each["frames"]),
+            "holds_gil": each["owns_gil"],
+        }
+        for each in sorted(seen, key=lambda each: each is not main)
+    ]
 
 
-def _output_of(command: list[str]) -> bytes:
-    return subprocess.run(
-        command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_PY_SPY_SECONDS
-    ).stdout
+async def stacks(py_spy: str | None, pid: int) -> Message:
+    """A reply like an agent's: with `result`, or with `error`."""
+    threads = await asyncio.get_running_loop().run_in_executor(None, threads_of, py_spy, pid)
+    return {"error": threads} if isinstance(threads, str) else {"result": threads}
 
 
-def _frame(pid: int, seen: Message) -> Frame:
-    name = seen["filename"]
-    file = name if name.startswith("<") else os.path.realpath(os.path.join(f"/proc/{pid}/cwd", name))
-    is_library = file.startswith("<") or "-packages/" in file or "/lib/python3" in file
-    return {"file": file, "line": seen["line"], "function": seen["name"], "library": is_library}
+def _stack(pid: int, frames: list[Message]) -> list[Frame]:
+    stack = []
+    for frame in frames:
+        name = frame["filename"]
+        file = name if name.startswith("<") else os.path.realpath(os.path.join(f"/proc/{pid}/cwd", name))
+        if frame["name"] == "_bootstrap" and file.endswith("multiprocessing/process.py"):
+            break  # beyond lies what a forked child inherited from its parent
+        if not file.startswith(_OURS):
+            stack.append(frame_at(file, frame["line"], frame["name"]))
+    return stack

@@ -7,7 +7,7 @@ import os
 from itertools import count
 from typing import Awaitable, Callable
 
-from rankdbg.relay import outside, tree
+from rankdbg.relay import outside, tree, vitals
 from rankdbg.relay.chores import Chores
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
@@ -18,9 +18,10 @@ _ABOUT_ITS_ROLE = ("hello", "declare", "launcher", "left")
 
 
 class Member:
-    def __init__(self, link: Link, pid: int) -> None:
+    def __init__(self, link: Link, hello: Message) -> None:
         self.link = link
-        self.pid = pid
+        self.pid: int = hello["pid"]
+        self.remains = vitals.Remains(self.pid, hello["black_box"])
         self.is_worker = False
         self.story: list[Message] = []  # what a hub that was away must hear again
 
@@ -66,7 +67,7 @@ class Switchboard:
             link.close()
 
     async def _serve_agent(self, link: Link, hello: Message) -> None:
-        number, member = next(self._numbers), Member(link, hello["pid"])
+        number, member = next(self._numbers), Member(link, hello)
         known = (self._number_of_pid.get(ancestor) for ancestor in tree.ancestors(member.pid))
         hello["parent"] = next(filter(None, known), None)
         self._members[number], self._number_of_pid[member.pid] = member, number
@@ -81,7 +82,8 @@ class Switchboard:
             del self._members[number]
             if self._number_of_pid.get(member.pid) == number:
                 del self._number_of_pid[member.pid]
-        await self._to_hub({"type": "from", "process": number, "message": {"type": "left"}})
+        left = {"type": "left", "remains": member.remains.collect()}
+        await self._to_hub({"type": "from", "process": number, "message": left})
         self.on_change()
 
     async def _pass_on(self, number: int, message: Message) -> None:
@@ -91,20 +93,46 @@ class Switchboard:
         await self._to_hub({"type": "from", "process": number, "message": message})
 
     def deliver(self, numbers: list[int], message: Message) -> None:
+        members = {number: self._members[number] for number in numbers if number in self._members}
+        if message.get("method") in ("stack_from_outside", "work", "arguments", "black_box"):
+            self._chores.start(self._answer_for(members, message))
+            return
         data = encode(message)
-        for number in numbers:
-            member = self._members.get(number)
-            if member is not None and message.get("method") == "stack_from_outside":
-                self._chores.start(self._answer_for(number, member.pid, message["id"]))
-            elif member is not None:
-                member.link.send_encoded(data)
-                if message["type"] == "assign":
-                    member.is_worker = message["worker"]
-                    self.on_change()
+        for member in members.values():
+            member.link.send_encoded(data)
+            if message["type"] == "assign":
+                member.is_worker = message["worker"]
+                self.on_change()
 
-    async def _answer_for(self, number: int, pid: int, request: int) -> None:
-        reply = {"type": "reply", "id": request, **await outside.main_stack(self.py_spy, pid)}
-        await self._to_hub({"type": "from", "process": number, "message": reply})
+    async def _answer_for(self, members: dict[int, Member], request: Message) -> None:
+        """Questions that need no help from the process."""
+        pids = [member.pid for member in members.values()]
+        if request["method"] == "work":
+            work, oom_kills = vitals.work_of(pids), vitals.oom_kills()
+            answers: list[Message] = [{"result": work[pid]} for pid in pids]
+            for member in members.values():
+                member.remains.oom_kills = oom_kills
+        elif request["method"] == "black_box":
+            answers = [{"result": member.remains.read().get("ops")} for member in members.values()]
+        elif request["method"] == "arguments":
+            answers = [{"result": tree.launch_details(pid)[0]} for pid in pids]
+        else:
+            answers = await asyncio.gather(*(outside.stacks(self.py_spy, pid) for pid in pids))
+        for number, answer in zip(members, answers):
+            await self._to_hub(
+                {
+                    "type": "from",
+                    "process": number,
+                    "message": {"type": "reply", "id": request["id"], **answer},
+                }
+            )
+
+    async def wait_for_last_words(self) -> None:
+        """Of processes that have just ended."""
+        for _ in range(100):
+            if not self.has_ranks():
+                return
+            await asyncio.sleep(0.01)
 
     def cut_off(self, paused: bool, cause: str = "") -> None:
         """Let the processes run on until the hub is back. `paused` keeps their deadlines from passing."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import zlib
 from typing import Any
 
 from rankdbg.pytorch import arrivals, raw
@@ -17,10 +16,7 @@ def describe(call: Call) -> dict[str, Any]:
     group, caller = call.group, arrivals.public_caller()
     # A pickle may hold addresses and padding, so neither its bytes nor its length say anything.
     is_pickled = "object" in caller
-    sent, checksum = [] if is_pickled else call.sent, 0
-    for tensor in sent:
-        with raw.bytes_of(tensor) as data:
-            checksum = zlib.crc32(data, checksum)
+    sent = [] if is_pickled else call.sent
     root = call.get("root_rank")
     return {
         "op": caller if is_pickled else call.name,
@@ -28,7 +24,7 @@ def describe(call: Call) -> dict[str, Any]:
         "peer": call.peer_in(group) if root is None else group.ranks[root],
         "sends": raw.describe(sent),
         "receives": raw.describe(call.received),
-        "checksum": checksum,
+        "checksum": raw.checksum(sent),
         "place": user_place(sys._getframe()),
     }
 

@@ -69,7 +69,7 @@ class Recorder:
             world = {"rank": rank, "size": size, "torch": str(torch.__version__)}
             self._tape.write(tape.START, world)
             self._tape.open(self._wish["folder"], rank)
-            dispatch.on_collective.append(self._on_collective)
+            dispatch.add(self._on_collective, dispatch.RECORDING)
 
     @contextlib.contextmanager
     def _stopping_on_errors(self) -> Iterator[None]:

@@ -16,9 +16,10 @@ OFFLINE = dict.fromkeys(
 )
 
 MAIN_THREAD = 0
+AGENT_THREAD = "rankdbg-agent"
 
 StepKind = Literal["over", "into", "out", "until", "catch-up"]
-StopReason = Literal["breakpoint", "function breakpoint", "step", "pause", "entry", "exception"]
+StopReason = Literal["breakpoint", "function breakpoint", "step", "pause", "entry", "exception", "finding"]
 
 
 class Place(TypedDict):
@@ -44,6 +45,7 @@ class Hello(TypedDict):
     command: str
     claim: Claim | None
     launcher: bool
+    black_box: int | None  # its descriptor in that process
     name: str  # what to call the process if it turns out to be a rank's worker
     launch: str  # the same for ranks that were started together
 
@@ -89,6 +91,7 @@ class Settings(TypedDict):
     just_my_code: bool
     stop_on_entry: bool
     keep_timeouts: bool
+    checks: list[str]  # those that have found nothing yet
     offline: bool
     recording: Recording | None
     pycharm: str  # the Debug Server that takes the rank in `ranks`

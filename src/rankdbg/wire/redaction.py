@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Mapping
 
 HIDDEN = "<secret>"
 
@@ -16,6 +17,8 @@ _MODEL_TOKEN = re.compile(
     r"|(?:text|input|label|output|sort|data)[_-]key",
     re.IGNORECASE,
 )
+_SHORTEST_SECRET = 6
+_ASSIGNED_TEXT = re.compile(r"""\b(\w{1,60})["'\]]{0,2}\s?[=:]\s?(["'])([^"'\n]{6,200})\2""")
 _SECRET_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16}|xox[bap]-[\w-]{10,})"
     r"|(?<=://)[^\s/:@]+:[^\s/@]+(?=@)"
@@ -49,3 +52,15 @@ def without_secrets(words: list[str]) -> list[str]:
         else HIDDEN
         for place, word in enumerate(words)
     ]
+
+
+def scrub(text: str, environment: Mapping[str, str]) -> str:
+    """For a message or a line of source."""
+    for name, value in environment.items():
+        if len(value) >= _SHORTEST_SECRET and value in text and is_secret(name, value):
+            text = text.replace(value, HIDDEN)
+
+    def hide(match: re.Match[str]) -> str:
+        return match[0].replace(match[3], HIDDEN) if is_secret(match[1], match[3]) else match[0]
+
+    return _ASSIGNED_TEXT.sub(hide, _SECRET_VALUE.sub(HIDDEN, text))

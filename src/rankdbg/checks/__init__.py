@@ -1,0 +1,1 @@
+"""`run --check`: the part that runs in each rank. The hub compares what they send."""

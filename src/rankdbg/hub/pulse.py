@@ -1,0 +1,68 @@
+"""Keeps track of how long each rank has stood still, and how long it has waited."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rankdbg.analysis import movement
+from rankdbg.core.model import Process
+from rankdbg.hub import silence
+from rankdbg.hub.questions import SILENT
+from rankdbg.wire.messages import Wait
+
+if TYPE_CHECKING:
+    from rankdbg.hub.hub import Hub
+
+_ANSWER_SECONDS = 1.0
+
+
+@dataclass
+class Reading:
+    taken_at: float
+    position: int | None  # None while the agent is silent
+    work: list[float] | None
+    wait: Wait | None
+    still_since: float
+    waiting_since: float
+
+    def is_still_for(self, seconds: float) -> bool:
+        return self.taken_at - self.still_since >= seconds
+
+    def has_waited_for(self, seconds: float) -> bool:
+        return self.wait is not None and self.taken_at - self.waiting_since >= seconds
+
+
+class Pulse:
+    def __init__(self, hub: Hub) -> None:
+        self.readings: dict[Process, Reading] = {}
+        self._hub = hub
+
+    async def take(self) -> None:
+        hub, began = self._hub, time.monotonic()
+        ranks = [rank.main for rank in hub.session.roster.live_ranks()]
+        seconds = _ANSWER_SECONDS + len(ranks) / 1000
+        positions, works = await asyncio.gather(
+            *(hub.questions.ask(ranks, each, {}, seconds) for each in ("position", "work"))
+        )
+        silent = [
+            rank for rank, answer in zip(ranks, positions, strict=True) if answer.get("error") == SILENT
+        ]
+        await silence.look_for_mpi_calls(
+            hub, [rank for rank in silent if rank.process.wait is None and not rank.stop]
+        )
+        before, self.readings = self.readings, {}
+        for rank, position, work in zip(ranks, positions, works, strict=True):
+            new = Reading(began, position.get("result"), work.get("result"), rank.process.wait, began, began)
+            if (old := before.get(rank.process)) is not None and old.position == new.position:
+                if old.wait == new.wait:
+                    new.waiting_since = old.waiting_since
+                if (
+                    old.work
+                    and new.work
+                    and not movement.has_worked(old.work, new.work, began - old.taken_at)
+                ):
+                    new.still_since = old.still_since
+            self.readings[rank.process] = new

@@ -1,0 +1,16 @@
+"""Recognises the error of a rank that only suffers from another's."""
+
+from __future__ import annotations
+
+import re
+
+# torch has no exception class for "my peer has gone", so its text is all there is to go by.
+_PEER_HAS_GONE = re.compile(
+    r"Connection (closed|reset) by peer|remote process exited|ncclRemoteError|Failed to recv"
+)
+
+
+def means_a_peer_has_gone(error: str) -> bool:
+    """Not an OSError with the same words, which is about a socket of the program's own."""
+    is_torchs = error.startswith(("RuntimeError", "Dist", "Comm"))
+    return is_torchs and (_PEER_HAS_GONE.search(error) is not None or "Broken pipe" in error)
