@@ -20,8 +20,9 @@ test-slow: $(VENV)/.frameworks
 	tests/slow/install-tools
 	$(PYTEST) -m slow
 
-bench: $(VENV)/.test
-	PYTHONPATH=tests $(BIN)/python bench/run.py
+bench: $(VENV)/.frameworks
+	tests/slow/install-tools
+	PYTHONPATH=tests $(BIN)/python bench/run.py $(ONLY)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,34 +1,52 @@
-"""Measures rankdbg beside a baseline, alternating the two. Run it with `make bench`."""
+"""Measures rankdbg beside a baseline, alternating the two. `make bench ONLY=word` picks figures by name."""
 
+import asyncio
+import contextlib
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from support.editor import Editor, listen
-from support.sandbox import Program, Run, Sandbox
+import crowd
 
-ROUNDS = 5
-PROGRAMS = Path(__file__).parent / "programs"
-STEPS, PANE = Program(PROGRAMS / "steps.py"), Program(PROGRAMS / "pane.py")
+from rankdbg.console import interpreter
+from rankdbg.console.context import Context
+from rankdbg.console.reply import plain
+from rankdbg.hub import directory
+from support import tools
+from support.editor import Editor, listen
+from support.lab import until
+from support.sandbox import BIN, Program, Run, Sandbox, free_port, plain_ranks
+
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+STEPS, PANE, LINES, QWEN, START = (
+    Program(Path(__file__).parent / f"programs/{name}.py")
+    for name in ("steps", "pane", "lines", "qwen", "start")
+)
+NEW_PYTHON = tools.TOOLS / "python3.14/bin/python"
+DEBUGPY = (
+    "import debugpy, runpy, sys; print(debugpy.listen(0)[1], file=sys.stderr, flush=True); "
+    "debugpy.wait_for_client(); runpy.run_path(sys.argv[1], run_name='__main__')"
+)
 
 Measure = Callable[[Sandbox], float]
 Debugger = Callable[[Sandbox, Program], tuple[Run, Editor]]
 
 
-def under_rankdbg(box: Sandbox, program: Program) -> tuple[Run, Editor]:
-    return listen(box, ["python", program])
+def under_rankdbg(
+    box: Sandbox, program: Program, ranks: int = 1, python: object = "python"
+) -> tuple[Run, Editor]:
+    return listen(box, plain_ranks(ranks, program, python))
 
 
 def under_debugpy(box: Sandbox, program: Program) -> tuple[Run, Editor]:
-    start = (
-        "import debugpy, runpy, sys; print(debugpy.listen(0)[1], file=sys.stderr, flush=True); "
-        "debugpy.wait_for_client(); runpy.run_path(sys.argv[1], run_name='__main__')"
-    )
-    run = box.spawn(["python", "-Xfrozen_modules=off", "-c", start, program])
+    rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    run = box.spawn(["python", "-Xfrozen_modules=off", "-c", DEBUGPY, program], env=rank)
     editor = Editor.connect(int(run.stderr.wait_for(r"(?m)^(\d+)$")[1]))
     box.cleanups.callback(editor.close)
     editor.initialize()
@@ -37,12 +55,11 @@ def under_debugpy(box: Sandbox, program: Program) -> tuple[Run, Editor]:
     return run, editor
 
 
-def step_alone(box: Sandbox) -> float:
-    return float(box.spawn(["python", STEPS]).finish().out)
-
-
-def step_unattended(box: Sandbox) -> float:
-    return float(box.rankdbg("run", "python", STEPS).out)
+def step(program: Program, options: list[str] | None, box: Sandbox, python: object = "python") -> float:
+    """Two ranks. With no `options`, there is no rankdbg."""
+    command = plain_ranks(2, program, python)
+    run = box.spawn(command).finish() if options is None else box.rankdbg("run", *options, *command)
+    return float(run.out.splitlines()[-1])
 
 
 def step_with_a_breakpoint(debugger: Debugger, box: Sandbox) -> float:
@@ -52,45 +69,169 @@ def step_with_a_breakpoint(debugger: Debugger, box: Sandbox) -> float:
     return float(run.stdout.wait_for(r".+\n")[0])
 
 
-def variables_pane(debugger: Debugger, box: Sandbox) -> float:
-    _, editor = debugger(box, PANE)
-    editor.set_breakpoints(PANE, "stop")
-    editor.request("configurationDone")
-    thread = editor.event("stopped")["threadId"]
+def timed(action: Callable[[], object]) -> float:
     began = time.perf_counter()
-    assert "tensor19" in editor.children(editor.scope(thread))
+    action()
     return time.perf_counter() - began
 
 
-def against_debugpy(measure: Callable[[Debugger, Sandbox], float]) -> tuple[Measure, Measure, str]:
-    return partial(measure, under_rankdbg), partial(measure, under_debugpy), "debugpy"
+def stopped_at(debugger: Debugger, box: Sandbox, program: Program) -> tuple[Editor, int]:
+    _, editor = debugger(box, program)
+    editor.set_breakpoints(program, "stop")
+    editor.request("configurationDone")
+    thread = editor.event("stopped")["threadId"]
+    editor.set_breakpoints(program)
+    return editor, thread
 
 
-FIGURES: dict[str, tuple[Measure, Measure, str]] = {
-    "Training step, no breakpoint": (step_unattended, step_alone, "the plain job"),
-    "Training step, breakpoint armed": against_debugpy(step_with_a_breakpoint),
-    "Variables pane, twenty tensors": against_debugpy(variables_pane),
+def variables_pane(debugger: Debugger, box: Sandbox) -> float:
+    editor, thread = stopped_at(debugger, box, PANE)
+    return timed(lambda: editor.children(editor.scope(thread))["tensor19"])
+
+
+def step_over(debugger: Debugger, box: Sandbox) -> float:
+    def step_and_refresh() -> None:
+        editor.step("next", thread)
+        editor.threads()
+        assert "total" in editor.children(editor.scope(thread))
+
+    editor, thread = stopped_at(debugger, box, LINES)
+    return statistics.median(timed(step_and_refresh) for _ in range(20))
+
+
+async def at_the_prompt(box: Sandbox, ranks: int, *lines: str) -> dict[str, tuple[float, str]]:
+    """Pauses the job, and gives each line's seconds and answer."""
+    os.environ["RANKDBG_RUNTIME_DIR"] = str(box.runtime)
+    client = await directory.connect(await directory.find(None))
+    while (await client.describe())["ranks"] < ranks:
+        await asyncio.sleep(0.1)
+    await client.attach(30)
+    await client.pause()
+    await client.next_halt()
+    results = {}
+    for line in lines:
+        began = time.perf_counter()
+        answer = plain(
+            (await interpreter.execute(Context(client, waits_for_stops=line != "continue"), line)).shown
+        )
+        results[line] = time.perf_counter() - began, answer
+        await asyncio.sleep(0.5)
+    await client.close()
+    return results
+
+
+def sleepers(box: Sandbox) -> list[str]:
+    return plain_ranks(
+        64, box.write("import time\nprint('up', flush=True)\nwhile True:\n    time.sleep(0.2)")
+    )
+
+
+def merged_stacks(box: Sandbox) -> float:
+    box.start("run", *sleepers(box)).stdout.wait_for("up", times=64)
+    seconds, answer = asyncio.run(at_the_prompt(box, 64, "where"))["where"]
+    assert "ranks 0-63" in answer
+    return seconds
+
+
+def py_spy_on_each(box: Sandbox) -> float:
+    run = box.spawn(sleepers(box))
+    run.stdout.wait_for("up", times=64)
+    dumps = [[BIN / "py-spy", "dump", "--pid", str(each.pid)] for each in run.tree()]
+    return timed(lambda: [subprocess.check_output(dump) for dump in dumps])
+
+
+BESIDE_A_BASELINE: dict[str, tuple[Measure, Measure, str]] = {
+    "DDP step, no breakpoint": (partial(step, STEPS, []), partial(step, STEPS, None), "the plain job"),
+    "DDP step, breakpoint armed, Python 3.14": (
+        partial(step_with_a_breakpoint, partial(under_rankdbg, ranks=2, python=NEW_PYTHON)),
+        partial(step, STEPS, None, python=NEW_PYTHON),
+        "the plain job",
+    ),
+    "DDP step, breakpoint armed, Python 3.11": (
+        partial(step_with_a_breakpoint, under_rankdbg),
+        partial(step_with_a_breakpoint, under_debugpy),
+        "debugpy",
+    ),
+    "DDP step, recorded": (
+        partial(step, STEPS, ["--record", "rec"]),
+        partial(step, STEPS, None),
+        "the plain job",
+    ),
+    "Qwen2 step, all three checks": (
+        partial(step, QWEN, ["--check", "nan,drift,data"]),
+        partial(step, QWEN, None),
+        "the plain job",
+    ),
+    "Variables pane, twenty tensors": (
+        partial(variables_pane, under_rankdbg),
+        partial(variables_pane, under_debugpy),
+        "debugpy",
+    ),
+    "Step Over and refresh, 8 ranks": (
+        partial(step_over, partial(under_rankdbg, ranks=8)),
+        partial(step_over, under_debugpy),
+        "debugpy on one process",
+    ),
+    "Merged stacks, 64 processes": (merged_stacks, py_spy_on_each, "py-spy on each"),
 }
 
 
+def added_at_start(box: Sandbox) -> str:
+    seconds, size = map(float, box.rankdbg("run", "python", START).out.split())
+    return f"{seconds * 1000:.0f} ms and {size / 1e6:.1f} MB"
+
+
+def recorded_bytes(box: Sandbox) -> str:
+    step(STEPS, ["--record", "rec"], box)
+    return f"{(box.folder / 'rec/rank-0.rec').stat().st_size / 500:,.0f} bytes a step"
+
+
+def simulated(ranks: int, box: Sandbox) -> str:
+    run = box.start("run", "--ticket", "ticket", "sleep", "1000", env={"RANKDBG_ADDRESS": "127.0.0.1"})
+    until((box.folder / "ticket").exists)
+    box.spawn(["python", crowd.__file__, "ticket", ranks])
+    results = asyncio.run(at_the_prompt(box, ranks, "next", "where", "continue", "why"))
+    assert f"ranks 0-{ranks - 1}" in results["next"][1]
+    assert f"Rank {crowd.CULPRIT} stands still" in results["why"][1], results["why"][1]
+    times = ", ".join(f"`{line}` {results[line][0]:.2f} s" for line in ("next", "where", "why"))
+    peak = Path(f"/proc/{run.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    return f"{times}; hub {int(peak) * 1024 / 1e6:.0f} MB"
+
+
+ON_THEIR_OWN: dict[str, Callable[[Sandbox], str]] = {
+    "Added at each process's start": added_at_start,
+    "Size of that recording": recorded_bytes,
+    **{f"{ranks:,} simulated ranks": partial(simulated, ranks) for ranks in (400, 4096)},
+}
+
+
+@contextlib.contextmanager
+def sandbox() -> Iterator[Sandbox]:
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        contextlib.closing(Sandbox(Path(folder), Path(folder))) as box,
+    ):
+        yield box
+
+
 def once(measure: Measure) -> float:
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        box = Sandbox(Path(folder), Path(folder))
-        try:
-            return measure(box)
-        finally:
-            box.close()
+    with sandbox() as box:
+        return measure(box)
 
 
-def main() -> None:
-    for name, (ours, theirs, baseline) in FIGURES.items():
-        if " ".join(sys.argv[1:]).lower() in name.lower():
+def main(only: str) -> None:
+    for name, (ours, theirs, baseline) in BESIDE_A_BASELINE.items():
+        if only in name.lower():
             pairs = [(once(ours), once(theirs)) for _ in range(ROUNDS)]
             ratios = sorted(mine / base for mine, base in pairs)
             mine, base = (1000 * statistics.median(column) for column in zip(*pairs, strict=True))
             spread = f"{statistics.median(ratios):.3g} ({ratios[0]:.3g} to {ratios[-1]:.3g})"
             print(f"| {name} | {mine:.3g} ms | {base:.4g} ms, {baseline} | {spread} |", flush=True)
+    for name, measure in ON_THEIR_OWN.items():
+        if only in name.lower():
+            with sandbox() as box:
+                print(f"| {name} | {measure(box)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(" ".join(sys.argv[1:]).lower())

@@ -1,4 +1,4 @@
-"""Prints the seconds that a small DDP training step takes."""
+"""Prints the median seconds of a small DDP training step."""
 
 import statistics
 import time
@@ -7,21 +7,28 @@ import torch
 import torch.distributed as dist
 
 
-def never_called():
-    return None  # @unreached
+def unreached():
+    return 1  # @unreached
 
 
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-layers = [module for _ in range(4) for module in (torch.nn.Linear(128, 128), torch.nn.ReLU())]
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-optimizer = torch.optim.AdamW(model.parameters())
-batch = torch.randn(64, 128)
-seconds = []
-for _ in range(1200):
-    began = time.perf_counter()
-    optimizer.zero_grad()
-    model(batch).square().mean().backward()
-    optimizer.step()
-    seconds.append(time.perf_counter() - began)
-print(statistics.median(seconds[200:]))
-dist.destroy_process_group()
+def main():
+    dist.init_process_group("gloo")
+    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch, times = torch.randn(32, 256), []
+    for _ in range(STEPS):
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        times.append(time.perf_counter() - began)
+        if len(times) > STEPS:
+            unreached()
+    if dist.get_rank() == 0:
+        print(statistics.median(times[STEPS // 5 :]), flush=True)
+    dist.destroy_process_group()
+
+
+STEPS = 500
+main()

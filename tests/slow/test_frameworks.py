@@ -1,5 +1,6 @@
 """Real frameworks under their real launchers."""
 
+import json
 import re
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def test_a_zero_3_parameter_shows_its_full_shape(box):
 
 
 @pytest.mark.parametrize("name", ["finetune.py", "zero.py"])
-def test_replay_and_solo(box, name):
+def test_no_finding_and_replay_and_solo(box, name):
     tools.package("peft")
     tools.package("deepspeed")
     box.copy("finetune.sh")
@@ -117,7 +118,10 @@ def test_replay_and_solo(box, name):
         name,
     ]
     command = deepspeed if name == "zero.py" else ["bash", "finetune.sh"]
-    recorded = box.rankdbg("run", "--record", "rec", "--record-ranks", "1", *command)
+    watching = ["--check=nan,drift,data", "--hang-after=3", "--on-hang=abort", "--report=report.json"]
+    recorded = box.rankdbg("run", *watching, "--record", "rec", "--record-ranks", "1", *command)
+    assert json.loads((box.folder / "report.json").read_text())["findings"] == []
+    assert "goes on without it" not in recorded.err
     assert lines_of(1, box.rankdbg("replay", "rec").out) == lines_of(1, recorded.out) != []
     assert "rank 5 finished" in box.rankdbg("solo", "--rank=5", "--world-size=8", *command).out
 
@@ -129,3 +133,16 @@ def test_solo_has_accelerates_own_settings(box):
         "solo", "accelerate", "launch", "--multi_gpu", "--num_processes=2", "--mixed_precision", "fp16", job
     )
     assert run.out == "fp16 0\n"
+
+
+def test_with_only_mpi4py_the_odd_rank_out_is_named(box):
+    tools.package("mpi4py")
+    job = box.write("""
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            MPI.COMM_WORLD.recv(source=0)  # @odd
+        MPI.COMM_WORLD.Barrier()
+    """)
+    mpirun = [tools.program("mpirun.openmpi"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    run = box.rankdbg("run", "--hang-after=2", "--on-hang=abort", *mpirun, "-np", "3", "python", job)
+    assert f"Rank 1 is the odd one out.\nRank 1 waits in recv (job.py:{job.line('odd')})" in run.err

@@ -157,3 +157,16 @@ def test_doctor_shows_where_the_nodes_differ(login):
     differences = " ".join(each["message"] for each in checks if each["name"] == "differences")
     for part in ("(/usr/bin/python", "on node1; none on node2", "Modules: none on node1; cuda/12 on node2"):
         assert part in differences
+
+
+def test_why_examines_a_slurm_job_that_was_started_without_rankdbg(lab, login):
+    job = login.copy("bugs.py")
+    task = (
+        "RANK=$SLURM_PROCID WORLD_SIZE=3 MASTER_ADDR=node1 MASTER_PORT=29500 exec python bugs.py another_op"
+    )
+    batch_script(login, "#SBATCH -o log", f"srun sh -c '{task}'")
+    number = login.spawn(["sbatch", "--parsable", "-N2", "-n3", "run.sh"]).finish().out.strip()
+    until(lambda: (login.folder / "log").exists() and (login.folder / "log").read_text().count("begun") == 3)
+    (found,) = json.loads(login.rankdbg("why", "--json", "--slurm", number).out)["findings"]
+    assert (found["ranks"], found["where"][0]["line"]) == ([1], job.line("another_op"))
+    assert lab.run("login", "squeue -h -o %T") == "RUNNING"

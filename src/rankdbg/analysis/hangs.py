@@ -175,23 +175,23 @@ def _with_nobody_waiting(scene: Scene) -> Iterator[Finding | str]:
         for cohort in stuck[:3]:
             ranks, (story, _) = ranks_of(cohort), stalls.explain(scene, cohort)
             yield f"{subject(ranks)} {stalls.conjugated(story, ranks)}"
-    elif meeting := [
-        each
-        for each in scene.snapshot["launchers"]
-        if any("/rendezvous/" in frame["file"] for frame in each["stack"])
-    ]:
+    elif meeting := list(filter(_is_at_a_rendezvous, scene.snapshot["launchers"])):
         yield _rendezvous(meeting)
 
 
-def _rendezvous(launchers: list[Launcher]) -> Finding:
-    def number(launcher: Launcher, option: str) -> int | None:
-        match = re.search(
-            rf" --{option}[= ](\d+)",
-            " ".join(launcher["arguments"]).replace("-rank", "_rank").replace("-per-", "_per_"),
-        )
-        return int(match[1]) if match else None
+def _number(launcher: Launcher, option: str) -> int | None:
+    words = " ".join(launcher["arguments"]).replace("-rank", "_rank").replace("-per-", "_per_")
+    match = re.search(rf" --{option}[= ](\d+)", words)
+    return int(match[1]) if match else None
 
-    nodes, per_node = number(launchers[0], "nnodes"), number(launchers[0], "nproc_per_node")
+
+def _is_at_a_rendezvous(launcher: Launcher) -> bool:
+    inside = [frame["function"] for frame in launcher["stack"] if "/rendezvous/" in frame["file"]]
+    return bool(inside) and "<module>" not in inside and (_number(launcher, "nnodes") or 1) > 1
+
+
+def _rendezvous(launchers: list[Launcher]) -> Finding:
+    nodes, per_node = _number(launchers[0], "nnodes"), _number(launchers[0], "nproc_per_node")
     hosts = ", ".join(sorted({each["host"] for each in launchers}))
     verdict = f"torchrun on {hosts} waits at its rendezvous, and has started no rank."
     if nodes is None or nodes <= len(launchers):
@@ -201,7 +201,7 @@ def _rendezvous(launchers: list[Launcher]) -> Finding:
             [verdict, "Check that all nodes name the same address and port, and can reach it."],
             [],
         )
-    numbers = {number(each, "node_rank") or 0 for each in launchers}
+    numbers = {_number(each, "node_rank") or 0 for each in launchers}
     is_static = len(numbers) == len(launchers) and not any(
         "c10d" in word for word in launchers[0]["arguments"]
     )

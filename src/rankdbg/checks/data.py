@@ -29,7 +29,7 @@ class _Epoch:
         self.places = [here(), made_at]
         self.first_indices: object = None
         self.was_trained_on = False
-        self.last = last if last is None or last.was_trained_on else last.last
+        self.last: _Epoch | None = last if last is None or last.was_trained_on else last.last
 
     @property
     def repeats_the_last(self) -> bool:
@@ -76,13 +76,10 @@ class DataCheck(Listener):
             return batch
 
         wrap(module.DataLoader, "__init__", make)
-        for name, wrapper in {
-            "__init__": begin,
-            "_reset": begin,
-            "_next_index": next_index,
-            "__next__": next_batch,
-        }.items():
-            wrap(module._BaseDataLoaderIter, name, wrapper)
+        wrap(module._BaseDataLoaderIter, "__init__", begin)
+        wrap(module._BaseDataLoaderIter, "_reset", begin)  # persistent workers keep their iterator
+        wrap(module._BaseDataLoaderIter, "_next_index", next_index)
+        wrap(module._BaseDataLoaderIter, "__next__", next_batch)
 
     @property
     def _is_due(self) -> bool:

@@ -126,7 +126,8 @@ class NanCheck(Listener):
             if flaw in ("", "-Inf"):  # as in an attention mask
                 continue
             name = self._training.names(of_modules=True).get(id(module))
-            label = f"{name} ({type(module).__name__})" if name else type(module).__name__
+            kind = type(module.module if module in self._training.ddps else module).__name__
+            label = f"{name} ({kind})" if name else kind
             places = [_place(code, line), model_called_at]
             if role != _OUTPUT:
                 return f"{flaw} in the input of {label}" + ", made by the code before it" * (

@@ -37,6 +37,7 @@ class Inquiry:
         self._chores = Chores()
         self._before_a_timeout: Snapshot | None = None
         self._glanced_at = -1e9
+        self._saw_launchers_wait = False
 
     def on_message(self, process_id: str, process: Process | None, message: Message) -> None:
         kind = message["type"]
@@ -126,7 +127,13 @@ class Inquiry:
                 report = await self._diagnose(
                     await snapshots.of_live_job(hub, readings, self.graveyard.of_rank, patience)
                 )
-                if session.phase is Phase.RUNNING and session.epoch == epoch and not hub.is_ending:
+                # Launchers cannot be timed from inside, so they must be seen waiting twice.
+                was_seen, self._saw_launchers_wait = (
+                    self._saw_launchers_wait,
+                    not readings and bool(report["findings"]),
+                )
+                is_current = session.phase is Phase.RUNNING and session.epoch == epoch and not hub.is_ending
+                if is_current and (readings or was_seen):
                     await self._on_a_standstill(report, bool(waiting))
 
     async def _on_a_standstill(self, report: Report, does_anybody_wait: bool) -> None:

@@ -1,0 +1,61 @@
+"""`run --check`."""
+
+import json
+
+import pytest
+
+from support.sandbox import places, plain_ranks, values
+
+CHECKS = ["--check", "nan,drift,data", "--report", "report.json"]
+
+
+def check(box, ranks, *arguments):
+    job = box.copy("silent.py")
+    run = box.rankdbg("run", *CHECKS, *plain_ranks(ranks, job), *arguments)
+    assert run.status == 0, run.err
+    assert "goes on without it" not in run.err
+    return job, run, json.loads((box.folder / "report.json").read_text())["findings"]
+
+
+@pytest.mark.parametrize("style", ["ddp", "fsdp", "tensor", "accumulation", "amp", "sliced", "by hand"])
+def test_a_healthy_job_gets_no_finding_and_the_same_results(box, style):
+    job, run, findings = check(box, 2, style)
+    assert findings == []
+    plain = box.spawn([*plain_ranks(2, job), style]).finish()
+    assert sorted(run.out.splitlines()) == sorted(plain.out.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("style", "bug", "kind", "ranks", "mark", "words"),
+    [
+        ("ddp", "input", "nan", [1], "input", "NaN in the input of Model, at step 3"),
+        ("fsdp", "module", "nan", [1], "module", "NaN in the output of root (Root), at step 3"),
+        ("ddp", "loss", "nan", [1], "loss", "Inf in the loss"),
+        ("ddp", "gradient", "nan", [1], "loss", "in the gradient of last.bias, at step 3"),
+        ("by hand", "gradient", "nan", [1], "loss", "in the gradient of last.bias, at step 3"),
+        ("ddp", "rate", "drift", [1], "step", "0.1 on ranks 0,2; 0.2 on rank 1"),
+        ("by hand", "unreduced", "drift", [0, 1, 2], "step", "No gradient all-reduce ran"),
+        ("fsdp", "batches", "data", [0, 1, 2], "batches", "identical batches, from step 0"),
+        ("by hand", "batches", "data", [0, 1, 2], "batches", "identical batches"),
+        ("ddp", "epoch", "data", [0, 1, 2], "epoch", "set_epoch"),
+    ],
+)
+def test_a_silent_bug_is_reported_once(box, style, bug, kind, ranks, mark, words):
+    job, run, (found,) = check(box, 3, style, bug)
+    assert (found["kind"], found["ranks"]) == (kind, ranks)
+    assert {"file": str(job), "line": job.line(mark)} in found["where"]
+    assert words in found["message"]
+    assert run.err.count(f"rankdbg: {kind}:") == 1
+
+
+@pytest.mark.parametrize(("bug", "mark", "step"), [("gradient", "loss", "3"), ("rate", "step", "0")])
+def test_somebody_who_is_attached_finds_the_job_stopped_there(box, bug, mark, step):
+    job = box.copy("silent.py")
+    run = box.debug([*plain_ranks(3, job), "ddp", bug], "status", "p step", "why", options=CHECKS)
+    assert places(run.answers[0])[1] == ("stopped", job.line(mark))
+    assert values(run.answers[1])[1] == step
+    assert run.answers[2]["findings"][0]["ranks"] == [1]
+
+
+def test_an_unknown_check_is_refused(box):
+    assert box.rankdbg("run", "--check", "nan,drfit", "true").status == 2

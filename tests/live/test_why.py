@@ -1,0 +1,160 @@
+"""Hangs and crashes of real jobs."""
+
+import json
+import os
+
+import pytest
+
+from support.editor import listen
+from support.sandbox import free_port, plain_ranks, require, torchrun
+from support.terminal import Terminal
+
+QUICKLY = ["--hang-after", "2", "--report", "report.json"]
+
+
+def findings(box):
+    return json.loads((box.folder / "report.json").read_text())["findings"]
+
+
+def blame(finding):
+    return finding["kind"], finding["ranks"], [place["line"] for place in finding["where"]]
+
+
+@pytest.mark.parametrize(
+    ("bug", "ranks", "words"),
+    [
+        ("another_op", [1], "Rank 1 called barrier (bugs.py:"),
+        ("another_group", [1], "on the group of ranks 0-1"),
+        ("a_missing_call", [1], "had parted by collective 8"),
+        ("a_cycle", [0, 1, 2], "in a cycle"),
+        ("a_late_wait", [1], "Ranks 0,2 wait in all_reduce"),
+        ("a_chain", [1], "Rank 0 waits in recv"),
+        ("a_lock", [1], "waits for a lock"),
+        ("the_gil", [1], "holds the GIL"),
+        ("a_worker", [1], "Its DataLoader worker 0"),
+    ],
+)
+def test_a_hang_gets_its_culprit(box, bug, ranks, words):
+    job = box.copy("bugs.py")
+    run = box.rankdbg("run", *QUICKLY, "--on-hang", "abort", *plain_ranks(3, job), bug)
+    (found,) = findings(box)
+    assert (run.status, found["kind"], found["ranks"]) == (124, "hang", ranks)
+    assert job.line(bug) in blame(found)[2]
+    assert words in found["message"]
+    assert found["message"] in run.err
+
+
+@pytest.mark.parametrize(
+    ("bug", "kind", "words"),
+    [
+        ("an_exception", "crash", "raised AssertionError"),
+        ("a_segfault", "crash", "SIGSEGV"),
+        ("an_abort", "crash", "SIGABRT"),
+        ("a_kill", "crash", "SIGKILL"),
+        ("an_exit", "crash", "exited early"),
+        ("another_shape", "crash", "[4000] float32"),
+        ("a_timeout", "hang", "stands still"),
+    ],
+)
+def test_a_failure_gets_its_first_cause(box, bug, kind, words):
+    job = box.copy("bugs.py")
+    run = box.rankdbg("run", "--report", "report.json", *torchrun(3, job, bug))
+    (found,) = findings(box)
+    assert (run.status, found["kind"], found["ranks"]) == (1, kind, [1])
+    assert job.line(bug) in blame(found)[2] or bug == "a_kill"
+    assert words in found["message"]
+    assert found["message"] in box.rankdbg("why", "report.json").out
+
+
+def test_the_oom_killer_is_named(box):
+    root = next(
+        (each for each in ("/sys/fs/cgroup/memory", "/sys/fs/cgroup") if os.access(each, os.W_OK)), None
+    )
+    group = f"{require(root, 'a cgroup of its own')}/{box.runtime.name}"
+    os.mkdir(group)
+    box.cleanups.callback(os.rmdir, group)
+    for name in sorted(
+        {"memory.max", "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"} & set(os.listdir(group))
+    ):
+        with open(f"{group}/{name}", "w") as limit:
+            limit.write("50M")
+    job = box.write(f"open('{group}/cgroup.procs', 'wb', 0).write(b'0')\nbig = b'x' * 10**9")
+    assert "Rank 0 was killed by the OOM killer" in box.rankdbg("run", "python", job).err
+
+
+def test_a_rank_that_never_joined(box):
+    variables = ["WORLD_SIZE=2", "RANK=0", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={free_port()}"]
+    box.rankdbg("run", *QUICKLY, "--on-hang=abort", "env", *variables, "python", box.copy("bugs.py"))
+    assert blame(*findings(box)) == ("hang", [1], [])
+
+
+def test_a_node_that_was_never_started(box):
+    command = ["torchrun", "--nnodes=2", "--nproc-per-node", "2", f"--master-port={free_port()}", "job.py"]
+    run = box.rankdbg("run", *QUICKLY, "--on-hang=abort", *command)
+    assert (run.status, blame(*findings(box))) == (124, ("hang", [2, 3], []))
+
+
+def test_a_slow_rank_and_a_long_checkpoint_get_notes(box):
+    run = box.start("run", *QUICKLY, "--on-hang=abort", *plain_ranks(3, box.copy("bugs.py")), "a_slow_rank")
+    for rank, go in ((1, "computed"), (2, "written")):
+        run.stderr.wait_for(
+            f"Rank {rank} is slow but moving.* wait in {'barrier' if rank == 2 else 'all_reduce'}"
+        )
+        assert json.loads(box.rankdbg("why", "--json").out)["findings"] == []
+        (box.folder / go).touch()
+    assert (run.finish().status, findings(box)) == (0, [])
+
+
+def test_a_paused_rank_is_no_hang(box):
+    job = box.copy("bugs.py")
+    command, breaks = [*plain_ranks(3, job), "a_late_wait"], [job.at("a_late_wait")]
+    options = [*QUICKLY, "--on-hang=abort"]
+    run = box.debug(command, "time.sleep(4)", "why", "quit", breaks=breaks, options=options, status=143)
+    assert run.answers[1]["findings"] == findings(box) == []
+    assert run.answers[1]["notes"][0].startswith("Rank 1 is paused")
+
+
+def test_a_hang_opens_the_prompt_at_the_culprit(box):
+    terminal = Terminal(box, "run", "--hang-after=2", *plain_ranks(3, box.copy("bugs.py")), "another_op")
+    terminal.wait_for_prompt("1")
+    assert "They can never meet" in terminal.command("why")
+
+
+def test_why_in_an_editor_at_an_exception(box):
+    _, editor = listen(box, [*plain_ranks(3, box.copy("bugs.py")), "an_exception"])
+    editor.request("configurationDone")
+    editor.event("stopped")
+    assert editor.evaluate(2, ":why", "repl")["result"].startswith("crash: Rank 1 raised AssertionError")
+
+
+@pytest.mark.parametrize("bug", ["another_op", "a_worker"])
+def test_a_job_without_rankdbg_is_examined_from_outside(box, bug):
+    job = box.copy("bugs.py")
+    run = box.spawn(torchrun(3, job, bug))
+    run.stdout.wait_for("begun" if bug == "another_op" else "loading", times=3)
+    before = run.tree()
+    named = run.process if bug == "another_op" else before[0]  # the launcher, or any rank
+    report = json.loads(box.rankdbg("why", "--json", "--pid", named.pid).out)
+    kind, ranks, lines = blame(*report["findings"])
+    assert (kind, ranks, job.line(bug) in lines) == ("hang", [1], True)
+    assert "no log of collectives" in report["snapshot"]["unseen"][-1]
+    assert {each.status() for each in before} <= {"sleeping", "running"}
+
+
+def test_a_report_holds_no_secret_and_is_written_for_a_healthy_job_too(box):
+    reports = ["--report", "report.json", "--report", "deep/report.html"]
+    command = [*plain_ranks(3, box.copy("bugs.py")), "an_exception", "--password=hunter22"]
+    box.rankdbg("run", *reports, *command, env={"MY_TOKEN": "swordfish"})
+    for name in reports[1::2]:
+        text = (box.folder / name).read_text()
+        assert "swordfish" not in text
+        assert "hunter22" not in text
+        assert "<b>bad</b> <secret>" in box.rankdbg("why", name).out
+    box.rankdbg("run", *reports, "python", box.write("pass"))
+    assert findings(box) == []
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[1]", '{"format": 2}', '{"format": 1, "findings": [{}]}'])
+def test_a_file_that_is_no_report_is_refused(box, text):
+    run = box.rankdbg("why", box.write(text, "report.json"))
+    assert (run.status, "Traceback" in run.err) == (2, False)

@@ -1,0 +1,55 @@
+"""Plants one fault in a generated schedule. The analysis must find it."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankdbg.analysis.diagnosis import diagnose
+from support.schedules import STALL, call, play
+
+OPS = ["all_reduce", "broadcast", "all_gather"]
+
+
+@st.composite
+def schedules(draw):
+    """Each group has three ranks or more, so that there is a majority."""
+    world = range(draw(st.integers(3, 9)))
+    groups = [world, *draw(st.lists(st.sets(st.sampled_from(world), min_size=3).map(sorted), max_size=3))]
+    steps = draw(st.lists(st.tuples(st.sampled_from(OPS), st.sampled_from(groups)), min_size=1, max_size=12))
+    calls = [
+        call(op, members, line, size=line)
+        for line, (op, members) in enumerate([*steps, ("barrier", world)], 1)
+    ]
+    return {rank: [each for each in calls if rank in each["members"]] for rank in world}
+
+
+@given(schedules(), st.integers(0, 2))
+def test_a_healthy_schedule_has_no_finding(programs, lookahead):
+    assert diagnose(play(programs, lookahead))["findings"] == []
+
+
+@given(schedules(), st.sampled_from(["op", "size", "extra", "stall"]), st.integers(0, 2), st.data())
+def test_the_rank_and_the_line_of_a_planted_fault_are_found(programs, fault, lookahead, data):
+    culprit = data.draw(st.sampled_from(list(programs)))
+    program = programs[culprit]
+    at = data.draw(st.integers(0, len(program) - 1))
+    if fault == "stall":
+        program.insert(at, STALL)
+    else:
+        changes = {"op": "all_reduce", "size": 1000} if fault == "size" else {"op": "gather"}
+        program[at : at + (fault != "extra")] = [{**program[at], **changes, "line": 999}]
+    first = diagnose(play(programs, lookahead))["findings"][0]
+    assert first["ranks"] == [culprit]
+    assert {"file": "/job.py", "line": 999} in first["where"]
+
+
+@given(schedules(), st.data())
+def test_a_rank_that_skips_a_call_is_among_the_culprits(programs, data):
+    culprit = data.draw(st.sampled_from(list(programs)))
+    del programs[culprit][data.draw(st.integers(0, len(programs[culprit]) - 1))]
+    assert culprit in diagnose(play(programs))["findings"][0]["ranks"]
+
+
+def test_with_no_majority_neither_side_is_singled_out():
+    (found,) = diagnose(play({rank: [call(OPS[rank], [0, 1], rank + 1)] for rank in (0, 1)}))["findings"]
+    assert found["ranks"] == [0, 1]
+    assert "either may be at fault" in found["message"]
