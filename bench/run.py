@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -59,14 +60,14 @@ def step(program: Program, options: list[str] | None, box: Sandbox, python: obje
     """Two ranks. With no `options`, there is no rankdbg."""
     command = plain_ranks(2, program, python)
     run = box.spawn(command).finish() if options is None else box.rankdbg("run", *options, *command)
-    return float(run.out.splitlines()[-1])
+    return float(re.search(r"(?m)^[\d.]+$", run.out)[0])
 
 
 def step_with_a_breakpoint(debugger: Debugger, box: Sandbox) -> float:
     run, editor = debugger(box, STEPS)
     editor.set_breakpoints(STEPS, "unreached")
     editor.request("configurationDone")
-    return float(run.stdout.wait_for(r".+\n")[0])
+    return float(run.stdout.wait_for(r"(?m)^[\d.]+$")[0])
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -176,8 +177,8 @@ BESIDE_A_BASELINE: dict[str, tuple[Measure, Measure, str]] = {
 }
 
 
-def added_at_start(box: Sandbox) -> str:
-    seconds, size = map(float, box.rankdbg("run", "python", START).out.split())
+def added_at_start(modules: str, box: Sandbox) -> str:
+    seconds, size = map(float, box.rankdbg("run", "python", START, modules).out.split())
     return f"{seconds * 1000:.0f} ms and {size / 1e6:.1f} MB"
 
 
@@ -199,7 +200,11 @@ def simulated(ranks: int, box: Sandbox) -> str:
 
 
 ON_THEIR_OWN: dict[str, Callable[[Sandbox], str]] = {
-    "Added at each process's start": added_at_start,
+    "Added to the start of an empty program": partial(added_at_start, "os"),
+    "Added to the start of one that imports NumPy": partial(added_at_start, "numpy"),
+    "Added to the start of one that imports logging, json, socket and typing": partial(
+        added_at_start, "logging, json, socket, typing"
+    ),
     "Size of that recording": recorded_bytes,
     **{f"{ranks:,} simulated ranks": partial(simulated, ranks) for ranks in (400, 4096)},
 }

@@ -6,12 +6,15 @@ import subprocess
 import sys
 import time
 
-SHOW_MEMORY = "print(open('/proc/self/status').read().partition('VmRSS:')[2].split()[0])"
+# Its argument names the modules that the program imports.
+PROGRAM = (
+    f"import {sys.argv[1]}; " + "print(open('/proc/self/status').read().partition('VmRSS:')[2].split()[0])"
+)
 
 
 def start(environment):
     began = time.perf_counter()
-    kilobytes = subprocess.check_output([sys.executable, "-c", SHOW_MEMORY], env=environment)
+    kilobytes = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment)
     return time.perf_counter() - began, int(kilobytes) * 1024
 
 

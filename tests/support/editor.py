@@ -30,6 +30,7 @@ class Editor:
     @classmethod
     def connect(cls, port):
         connection = socket.create_connection(("127.0.0.1", port))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as editors do
 
         def close():
             with contextlib.suppress(OSError):

@@ -16,8 +16,7 @@ from rankdbg.agent.nearby import Nearby
 from rankdbg.agent.standing import Standing
 from rankdbg.pytorch import dynamo
 from rankdbg.pytorch.oplog import Op, oplog
-from rankdbg.pytorch.patience import Policy
-from rankdbg.runtime.clock import clock
+from rankdbg.runtime.clock import Policy, clock
 from rankdbg.runtime.imports import when_imported
 from rankdbg.runtime.notes import notes, to_stderr
 from rankdbg.wire.framing import Message
@@ -163,9 +162,11 @@ class Agent:
         next_tick = 0.0
         while not self._exiting:
             settrace(None)  # the engine sets it for all threads at once
-            interval = _TICK_SECONDS_WHILE_PAUSED if clock.is_paused else _TICK_SECONDS
+            # While the user steps, a rank that begins to wait must say so at once.
+            is_stopped = self._debugger is not None and MAIN_THREAD in self._debugger.suspended
+            interval = _TICK_SECONDS_WHILE_PAUSED if clock.is_paused and not is_stopped else _TICK_SECONDS
             self._receive(interval)
-            if time.monotonic() >= next_tick or clock.is_paused:
+            if time.monotonic() >= next_tick or interval == _TICK_SECONDS_WHILE_PAUSED:
                 next_tick = time.monotonic() + interval
                 with self.busy, notes.shielded("Watching this process"):
                     self._tick()
@@ -202,14 +203,18 @@ class Agent:
         fail_if_overdue(unfinished, self.standing.rank, self.standing.send)
 
     def _answer_at_once(self, request: Message) -> None:
-        """These need neither the engine nor any of the job's code."""
+        """These run none of the job's code, and need none of the modules that look at values."""
         from rankdbg.agent import evidence
 
-        if request["method"] == "ping":
+        method, params = request["method"], request["params"]
+        if method == "stack":
+            result: object = [
+                entry.describe() for entry in self.debugger().stack(request["thread"], **params)
+            ]
+        else:
+            result = evidence.gather(**params) if method == "evidence" else evidence.position()
+        if method == "ping":
             self.standing.activity.report_again()
-        result = (
-            evidence.gather(**request["params"]) if request["method"] == "evidence" else evidence.position()
-        )
         self.standing.send({"type": "reply", "id": request["id"], "result": result})
 
     def _handle(self, message: Message) -> None:
@@ -237,7 +242,7 @@ class Agent:
             self._reporter.verdicts.put(message)
         elif kind == "verdict":
             self._request_server().on_verdict(message["id"], message["refusal"])
-        elif kind == "request" and message["method"] in ("ping", "position", "evidence"):
+        elif kind == "request" and message["method"] in ("ping", "stack", "position", "evidence"):
             self._answer_at_once(message)
         elif kind == "request":
             self._request_server().serve(message)

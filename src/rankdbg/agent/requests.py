@@ -35,7 +35,6 @@ class Requests:
         self._comparison_handles = count(1)
         # These run none of the job's code, so the agent's thread answers them itself.
         self._quick: dict[str, Callable[..., Any]] = {
-            "stack": self._stack,
             "scopes": self._scopes,
             "find_file": self._find_file,
             "collectives": lambda thread, count: oplog.latest(count),
@@ -105,9 +104,6 @@ class Requests:
 
     def _is_stopped(self, thread: int) -> bool:
         return thread in self._debugger.suspended
-
-    def _stack(self, thread: int, libraries: bool = False) -> list[Frame]:
-        return [entry.describe() for entry in self._debugger.stack(thread, libraries)]
 
     def _scopes(self, thread: int, level: int) -> dict[str, int]:
         frame, suspension = self._frame(thread, level), self._debugger.suspended.get(thread)

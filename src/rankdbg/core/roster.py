@@ -18,6 +18,7 @@ class Roster:
         self.ranks: dict[int, Process] = {}  # with those that have exited, until others take their place
         self.ever_had_a_rank = False
         self._changed: dict[Process, None] = {}
+        self._exited: dict[int, Process] = {}
 
     def take_changed(self) -> list[Process]:
         """The processes whose rank or role is new since the last call."""
@@ -93,6 +94,8 @@ class Roster:
         process.stops.clear()
         process.wait = None
         del self.processes[process.id]
+        if process.number is not None:
+            self._exited[process.number] = process
         if process.parent is not None:
             process.parent.children.discard(process)
 
@@ -115,10 +118,13 @@ class Roster:
             self._seat(holder, self._free_number())
 
     def _forget_earlier_launches(self, newcomer: Process) -> None:
-        for number, rank in list(self.ranks.items()):
+        self._exited = {
+            number: rank for number, rank in self._exited.items() if self.ranks.get(number) is rank
+        }
+        for number, rank in self._exited.items():
             is_of_same_size = rank.claim and newcomer.claim and rank.claim["size"] == newcomer.claim["size"]
             is_of_same_launch = rank.launch == newcomer.launch or rank.host != newcomer.host
-            if not rank.alive and not (is_of_same_size and is_of_same_launch):
+            if not (is_of_same_size and is_of_same_launch):
                 del self.ranks[number]
 
     def _free_number(self) -> int:

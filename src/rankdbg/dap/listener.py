@@ -24,7 +24,9 @@ _ESTABLISHED = "01"
 
 def bind(port: int) -> socket.socket:
     try:
-        return socket.create_server((HOST, port))
+        listener = socket.create_server((HOST, port))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each step takes 40 ms more
+        return listener
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             cause = f"Port {port} is already in use."

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rankdbg.hub.hub import Hub
 
 _ANSWER_SECONDS = 1.0
+_WAITERS_ASKED = 64
 
 
 @dataclass
@@ -42,7 +43,12 @@ class Pulse:
 
     async def take(self) -> None:
         hub, began = self._hub, time.monotonic()
-        ranks = [rank.main for rank in hub.session.roster.live_ranks()]
+        everybody = hub.session.roster.live_ranks()
+        # A rank says by itself when its wait ends, so a sample of those that wait is enough.
+        waiting = [rank for rank in everybody if rank.wait]
+        ranks = [
+            rank.main for rank in (*(each for each in everybody if not each.wait), *waiting[:_WAITERS_ASKED])
+        ]
         seconds = _ANSWER_SECONDS + len(ranks) / 1000
         positions, works = await asyncio.gather(
             *(hub.questions.ask(ranks, each, {}, seconds) for each in ("position", "work"))
@@ -53,16 +59,22 @@ class Pulse:
         await silence.look_for_mpi_calls(
             hub, [rank for rank in silent if rank.process.wait is None and not rank.stop]
         )
+        answers = {
+            rank.process: (position.get("result"), work.get("result"))
+            for rank, position, work in zip(ranks, positions, works, strict=True)
+        }
         before, self.readings = self.readings, {}
-        for rank, position, work in zip(ranks, positions, works, strict=True):
-            new = Reading(began, position.get("result"), work.get("result"), rank.process.wait, began, began)
-            if (old := before.get(rank.process)) is not None and old.position == new.position:
-                if old.wait == new.wait:
-                    new.waiting_since = old.waiting_since
-                if (
-                    old.work
-                    and new.work
-                    and not movement.has_worked(old.work, new.work, began - old.taken_at)
-                ):
-                    new.still_since = old.still_since
-            self.readings[rank.process] = new
+        for process in everybody:
+            new = self.readings[process] = Reading(
+                began, *answers.get(process, (None, None)), process.wait, began, began
+            )
+            old = before.get(process)
+            if old is None or (old.position != new.position and old.work and new.work):
+                continue
+            if old.wait == new.wait:
+                new.waiting_since = old.waiting_since
+            is_idle = (
+                old.work and new.work and not movement.has_worked(old.work, new.work, began - old.taken_at)
+            )
+            if is_idle or process not in answers:
+                new.still_since = old.still_since

@@ -38,7 +38,7 @@ async def of_live_job(
         rank for rank in ranks if rank in readings and readings[rank].is_still_for(seconds) and not rank.wait
     }
     workers = [each for each in roster.processes.values() if each.role is Role.WORKER and each.owner in quiet]
-    evidence = await _evidence_of(hub, [*ranks, *workers], max(8, min(256, _OPS_IN_ALL // (len(ranks) or 1))))
+    evidence = await _evidence_of(hub, [*ranks, *workers], max(4, min(256, _OPS_IN_ALL // (len(ranks) or 1))))
     helpers: dict[Process | None, list[Message]] = {}
     for worker in workers:
         helpers.setdefault(worker.owner, []).append(

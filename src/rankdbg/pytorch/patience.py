@@ -11,17 +11,13 @@ import time
 from datetime import timedelta
 from typing import Callable, TypeVar
 
-from rankdbg.runtime.clock import clock
+from rankdbg.runtime.clock import Policy, clock
 
 T = TypeVar("T")
 
 # Longer than any pause, and its milliseconds still fit the `int` that poll() takes.
 LIFTED = timedelta(days=20)
 _SLACK_SECONDS = 0.02
-
-
-class Policy:
-    lifts_timeouts = False
 
 
 def can_lift(timeout: object) -> bool:

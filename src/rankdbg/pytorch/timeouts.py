@@ -10,8 +10,8 @@ from typing import Any, Callable
 
 from rankdbg.pytorch import gate, groups, stores
 from rankdbg.pytorch.oplog import Op, oplog
-from rankdbg.pytorch.patience import LIFTED, Policy, can_lift
-from rankdbg.runtime.clock import clock
+from rankdbg.pytorch.patience import LIFTED, can_lift
+from rankdbg.runtime.clock import Policy, clock
 from rankdbg.runtime.patching import Call, Function, wrap
 from rankdbg.wire import ranksets
 

@@ -54,6 +54,7 @@ class Nodes:
         address, port = os.environ.get("RANKDBG_ADDRESS", ""), os.environ.get("RANKDBG_PORT", "0")
         try:
             listener = socket.create_server((address, int(port)), backlog=MAX_STRANGERS)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._server = await self._serve(listener, key + certificate)
             ticket = tickets.issue(address, listener.getsockname()[1], certificate)
             self._secret = ticket["secret"]

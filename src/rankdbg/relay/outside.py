@@ -59,10 +59,10 @@ async def stacks(py_spy: str | None, pid: int) -> Message:
 def _stack(pid: int, frames: list[Message]) -> list[Frame]:
     stack = []
     for frame in frames:
-        name = frame["filename"]
+        name, function = frame["filename"], frame["name"].rpartition(".")[2]  # it may give the class too
         file = name if name.startswith("<") else os.path.realpath(os.path.join(f"/proc/{pid}/cwd", name))
-        if frame["name"] == "_bootstrap" and file.endswith("multiprocessing/process.py"):
+        if function == "_bootstrap" and file.endswith("multiprocessing/process.py"):
             break  # beyond lies what a forked child inherited from its parent
         if not file.startswith(_OURS):
-            stack.append(frame_at(file, frame["line"], frame["name"]))
+            stack.append(frame_at(file, frame["line"], function))
     return stack

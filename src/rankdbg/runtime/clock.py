@@ -5,6 +5,10 @@ from __future__ import annotations
 import time
 
 
+class Policy:
+    lifts_timeouts = False  # so that they can be kept on this clock
+
+
 class JobClock:
     def __init__(self) -> None:
         # One tuple, so that other threads never see half a change.

@@ -1,8 +1,7 @@
 """The records that travel between an agent and the hub. docs/architecture.md lists the messages."""
 
-from __future__ import annotations
-
-from typing import Literal, TypedDict
+# Annotations are not postponed here: typing would compile each one, at the start of every process.
+from typing import List, Literal, Optional, Tuple, TypedDict
 
 # In the job's environment: the relay's socket, the file that starts an agent, and HOST:SHARED_FOLDER.
 RELAY_VARIABLE = "RANKDBG_RELAY"
@@ -43,9 +42,9 @@ class Hello(TypedDict):
     host: str
     pid: int
     command: str
-    claim: Claim | None
+    claim: Optional[Claim]
     launcher: bool
-    black_box: int | None  # its descriptor in that process
+    black_box: Optional[int]  # its descriptor in that process
     name: str  # what to call the process if it turns out to be a rank's worker
     launch: str  # the same for ranks that were started together
 
@@ -86,16 +85,16 @@ class Settings(TypedDict):
     paused: bool  # the job's deadlines stand still
     epoch: int  # counts the times that the job was let run
     ranks: str  # which ranks may stop
-    breakpoints: list[BreakpointSpec]
-    exceptions: list[str]
+    breakpoints: List[BreakpointSpec]
+    exceptions: List[str]
     just_my_code: bool
     stop_on_entry: bool
     keep_timeouts: bool
-    checks: list[str]  # those that have found nothing yet
+    checks: List[str]  # those that have found nothing yet
     offline: bool
-    recording: Recording | None
+    recording: Optional[Recording]
     pycharm: str  # the Debug Server that takes the rank in `ranks`
-    roots: list[tuple[str, str]]  # for PyCharm: its folders, and ours
+    roots: List[Tuple[str, str]]  # for PyCharm: its folders, and ours
 
 
 class SlurmJob(TypedDict):
@@ -103,7 +102,7 @@ class SlurmJob(TypedDict):
     state: str
     reason: str
     nodes: str
-    seconds_left: int | None
+    seconds_left: Optional[int]
 
 
 class Wait(TypedDict):
@@ -118,8 +117,8 @@ class Wait(TypedDict):
     peers: str
     key: str
     seq: int
-    called_at: Place | None
-    place: Place | None  # where the rank stands, which after an asynchronous call is further on
+    called_at: Optional[Place]
+    place: Optional[Place]  # where the rank stands, which after an asynchronous call is further on
 
 
 class StepOrder(TypedDict, total=False):
@@ -154,7 +153,7 @@ class LoggedOp(TypedDict):
     group: str
     track: str  # with `seq`, the same for the calls that belong together
     seq: int
-    shapes: list[list[int]]
+    shapes: List[List[int]]
     dtype: str
     file: str
     line: int
@@ -164,23 +163,23 @@ class LoggedOp(TypedDict):
 class Fingerprint(TypedDict):
     digest: str
     text: str
-    number: str | None
-    skipped: list[str]
+    number: Optional[str]
+    skipped: List[str]
 
 
 class Leaf(TypedDict, total=False):
     """One part of a compared value. Only an array has more than `text`."""
 
     text: str
-    shape: list[int]
+    shape: List[int]
     dtype: str
     is_shard: bool
-    chunks: list[str]  # a digest for each
+    chunks: List[str]  # a digest for each
 
 
 class ChunkDifference(TypedDict):
     elements: int
     largest: str  # as text, since JSON has no infinity
-    index: list[int]
+    index: List[int]
     theirs: str
     ours: str
