@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: bench demo test test-all test-slow lint
+.PHONY: bench demo docs test test-all test-slow lint
 
 demo: $(VENV)/.base
 	$(BIN)/rankdbg demo
@@ -23,6 +23,9 @@ test-slow: $(VENV)/.frameworks
 bench: $(VENV)/.frameworks
 	tests/slow/install-tools
 	PYTHONPATH=tests $(BIN)/python bench/run.py $(ONLY)
+
+docs: $(VENV)/.base
+	$(BIN)/python docs/make_reference.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,11 +1,65 @@
-"""The engine's tests again, on the oldest and the newest Python that a job may use."""
+"""Other Pythons and torches: 3.8 with 1.13, 3.10 with 2.4, and 3.14 with 2.10. None has rankdbg installed."""
+
+import json
 
 import pytest
 
 from live.test_engine import *  # noqa: F403
 from support import tools
+from support.sandbox import TESTS, free_port, lines_of, places, plain_ranks
 
 
-@pytest.fixture(params=["python3.8", "python3.14"])
+@pytest.fixture(params=["python3.8", "python3.10", "python3.14"])
 def python(request):
     return tools.conda_program(request.param, "python")
+
+
+def test_ranks_wait_and_step_over_a_collective(box, python):
+    job = box.copy("train.py")
+    command = [
+        python,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        f"--master_port={free_port()}",
+        job,
+    ]
+    run = box.debug(command, "status", "next", "compare loss", breaks=[job.at("reduce") + " if RANK == 0"])
+    assert run.answers[0]["groups"][1]["detail"] == "waiting in all_reduce for rank 0"
+    assert places(run.answers[1])[0] == ("stopped", job.line("divide"))
+
+
+@pytest.mark.parametrize("bug", ["another_op", "a_worker", "a_segfault"])
+def test_why(box, python, bug):
+    job = box.copy("bugs.py")
+    box.rankdbg(
+        "run", "--hang-after=2", "--on-hang=abort", "--report=r.json", *plain_ranks(3, job, python), bug
+    )
+    (found,) = json.loads((box.folder / "r.json").read_text())["findings"]
+    assert (found["ranks"], found["where"][0]["line"]) == ([1], job.line(bug))
+
+
+def test_solo(box, python):
+    job = box.copy("train.py")
+    command = [python, "-m", "torch.distributed.run", job]
+    assert box.rankdbg("solo", *command).status == 0
+    run = box.rankdbg("solo", "--rank=1", "--world-size=2", *command)
+    assert (run.status, "Use 2.4 or newer" in run.err) == ((125, True) if "3.8" in python else (0, False))
+
+
+@pytest.mark.parametrize("python", ["python3.10", "python3.14"], indirect=True)
+def test_checks_and_replay(box, python):
+    job = box.copy("silent.py")
+    options = ["--record=rec", "--check=nan,drift,data"]
+    recorded = box.rankdbg("run", *options, *plain_ranks(2, job, python), "ddp", "rate")
+    assert "The learning rates differ" in recorded.err
+    replayed = box.spawn([python, TESTS.parent / "src/rankdbg/__main__.py", "replay", "rec"]).finish()
+    assert lines_of(0, replayed.out) == lines_of(0, recorded.out) != []
+
+
+@pytest.mark.parametrize("python", ["python3.8"], indirect=True)
+def test_what_an_old_torch_cannot_do_costs_only_that(box, python):
+    run = box.rankdbg("run", "--record=rec", "--check=nan", *plain_ranks(2, box.copy("train.py"), python))
+    assert run.status == 0
+    for part in ("such as DDP's", "Checking the training failed", "The recording of rank 0 stops here"):
+        assert part in run.err

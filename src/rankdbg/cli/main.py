@@ -26,7 +26,6 @@ from rankdbg.errors import UsageError
 app = typer.Typer(
     name="rankdbg",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},

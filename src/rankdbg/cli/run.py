@@ -79,7 +79,7 @@ class Run:
                 await self._drive(client, answers)
                 outcome = await job
                 await client.ended.wait()
-            if not (self._has_prompt and outcome.left_running):
+            if not (self._has_prompt and (outcome.left_running or outcome.error)):
                 await launcher.wait_for_the_relay()
         finally:
             launcher.close()

@@ -95,12 +95,15 @@ class Adapter:
             await self._connection.close()
 
     async def _read(self) -> None:
-        with contextlib.suppress(ProtocolError):
+        try:
             while (message := await self._connection.receive()) is not None:
                 if message.get("type") == "request":
                     self._inbox.put_nowait(message)
                 else:
                     self._connection.settle(message)
+        except ProtocolError as error:
+            if self._editor:  # what never spoke DAP gets no answer
+                self._connection.event("output", category="important", output=f"rankdbg hangs up: {error}.\n")
         self._connection.settle(None)
         self._inbox.put_nowait(None)
 

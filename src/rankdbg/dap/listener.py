@@ -18,6 +18,7 @@ from rankdbg.errors import RankdbgError
 from rankdbg.hub.client import Client
 
 HOST = "127.0.0.1"
+MAX_EDITORS = 16
 _FAREWELL_SECONDS = 2.0
 _ESTABLISHED = "01"
 
@@ -45,6 +46,10 @@ async def serving(
         peer = writer.get_extra_info("peername")
         if peer is None or not _is_ours(peer[1], listener.getsockname()[1]):
             say("Refused a connection to the debug port: it did not come from your user.")
+            writer.close()
+            return
+        if len(sessions) >= MAX_EDITORS:
+            say(f"Refused a connection to the debug port: it has {MAX_EDITORS} already.")
             writer.close()
             return
         session = asyncio.create_task(Adapter(Connection(reader, writer), lambda *_: connect()).serve())

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,8 +92,9 @@ class Hub:
             self.relays.on_lost()
 
         serving = asyncio.create_task(serve())  # the relay stays, for the source of a finding's lines
-        await self._checks.finish()
-        await self.inquiry.conclude(self.inquiry.graveyard)
+        with self.shielded("Explaining the job's end"):
+            await self._checks.finish()
+            await self.inquiry.conclude(self.inquiry.graveyard)
         serving.cancel()
 
     async def _serve_link(self) -> Outcome | None:
@@ -104,7 +106,8 @@ class Hub:
             if message["type"] == "gone":
                 self._way_back = {}
                 break
-            self._on_relay_message(FIRST, message)
+            with self.shielded("Handling a message"):
+                self._on_relay_message(FIRST, message)
         return None
 
     async def _wait_for_the_link(self, come_back: Callable[[list[str]], Awaitable[Link | None]]) -> bool:
@@ -161,6 +164,14 @@ class Hub:
         data = encode({"event": event, **body})
         for front_end in self.front_ends:
             front_end.send_encoded(data)
+
+    @contextlib.contextmanager
+    def shielded(self, feature: str) -> Iterator[None]:
+        """A fault inside costs the user `feature`, and nothing else."""
+        try:
+            yield
+        except Exception as error:
+            self.note_once(f"{feature} failed ({error!r}). The job goes on without it.")
 
     def note(self, text: str) -> None:
         self.tell("note", text=text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 from rankdbg.core.session import Phase
 from rankdbg.hub import silence
@@ -25,7 +25,14 @@ async def serving(hub: Hub, folder: JobFolder) -> AsyncIterator[None]:
     unlisted = folder.socket.with_suffix(".new")
     server = await asyncio.start_unix_server(serve, unlisted)
     unlisted.rename(folder.socket)
-    watching = asyncio.gather(silence.watch(hub), hub.inquiry.watch(), _watch_time_limits(hub))
+    watchers = {
+        "silent ranks": silence.watch(hub),
+        "hangs": hub.inquiry.watch(),
+        "time limits": _watch_time_limits(hub),
+    }
+    watching = asyncio.gather(
+        *(_shielded(hub, f"Watching for {name}", each) for name, each in watchers.items())
+    )
     try:
         yield
     finally:
@@ -42,3 +49,8 @@ async def _watch_time_limits(hub: Hub) -> None:
         if hub.session.phase is Phase.STOPPED:
             for warning in hub.allocations.warnings_for_a_pause(time.monotonic()):
                 hub.note(warning)
+
+
+async def _shielded(hub: Hub, feature: str, watcher: Awaitable[None]) -> None:
+    with hub.shielded(feature):
+        await watcher

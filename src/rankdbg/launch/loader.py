@@ -49,7 +49,7 @@ if __name__ == "__main__":
     if not os.path.isdir(code):
         unpack(int(sys.argv[2]), code)
     sys.path.append(code)
-    from rankdbg.relay.main import main
+    from rankdbg.relay.main import serve_from_afar
 
     print("rankdbg:running", flush=True)
-    main("", cache)
+    serve_from_afar(cache)

@@ -23,7 +23,7 @@ async def start_relay(place: Place, has_own_terminal: bool) -> tuple[Link, subpr
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.set_inheritable(True)
-        command = helper("relay.main", theirs.fileno())
+        command = helper("relay.main", theirs.fileno(), "terminal" * has_own_terminal)
         relay = subprocess.Popen(
             command, env=environment, close_fds=False, start_new_session=has_own_terminal
         )

@@ -12,14 +12,18 @@ from rankdbg.wire import ranksets
 class Group:
     def __init__(self, process_group: Any) -> None:
         c10d = sys.modules["torch.distributed.distributed_c10d"]
-        members = c10d._world.pg_group_ranks.get(process_group) or range(process_group.size())
+        members = _known(c10d, "pg_group_ranks").get(process_group) or range(process_group.size())
         self.ranks: list[int] = list(members)  # global ranks, in the group's order
         self.own_rank = self.ranks[process_group.rank()]
         self.peers = ranksets.spell(self.ranks)
-        self.key = f"{process_group.group_name}:{self.peers}"
-        self.is_world = process_group is c10d._world.default_pg
+        self.key = f"{_known(c10d, 'pg_names').get(process_group) or process_group.group_name}:{self.peers}"
+        self.is_world = process_group is c10d.GroupMember.WORLD
         self.label = "the world group" if self.is_world else f"the group of {ranksets.describe(self.ranks)}"
-        self.backend = str(c10d._world.pg_map.get(process_group, [process_group.name()])[0]).lower()
+        self.backend = str(_known(c10d, "pg_map").get(process_group, [process_group.name()])[0]).lower()
+
+
+def _known(c10d: Any, table: str) -> Any:
+    return getattr(c10d._world, table) if hasattr(c10d, "_world") else getattr(c10d, f"_{table}")  # torch 1
 
 
 class Peers:

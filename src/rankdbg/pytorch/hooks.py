@@ -25,14 +25,16 @@ def install(declare_rank: Callable[[int, int], None], cannot_lift: Callable[[], 
         from rankdbg.pytorch import kernel
 
         try:
-            kernel.install()
+            if kernel.install():
+                return
+            missed = "the collectives that C++ makes, such as DDP's"
         except Exception as error:
-            # Unseen collectives could have no deadline, so their timeouts must stay.
-            cannot_lift()
-            notes.say_once(
-                f"This torch does not let us watch its collectives ({type(error).__name__}: {error}). "
-                "Ranks will not show as waiting, and a long pause can time the job out."
-            )
+            missed = f"its collectives ({type(error).__name__}: {error})"
+        cannot_lift()  # unseen collectives could have no deadline, so their timeouts must stay
+        notes.say_once(
+            f"This torch does not let us see {missed}. "
+            "Ranks will not show as waiting in those, and a long pause can time the job out."
+        )
 
     def on_graphs(graphs: ModuleType) -> None:
         from rankdbg.pytorch import kernel

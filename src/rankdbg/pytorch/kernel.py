@@ -6,7 +6,7 @@ import sys
 from datetime import timedelta
 from typing import Any, Callable
 
-from rankdbg.pytorch import dispatch, dynamo, gate, groups
+from rankdbg.pytorch import dispatch, dynamo, gate, groups, old_torch
 from rankdbg.pytorch.dispatch import Call
 from rankdbg.pytorch.oplog import Op, oplog
 from rankdbg.pytorch.patience import LIFTED, can_lift, retry_after_pauses
@@ -20,13 +20,19 @@ _ALIKE_ON_ALL_RANKS = ("all_reduce", "all_gather", "broadcast", "reduce", "reduc
 _MAX_SHAPES = 4
 
 
-def install() -> None:
-    dispatch.install()
-    dispatch.add(_log, dispatch.LOGGING)
-    dispatch.on_wait_tensor.insert(0, _wait_tensor)
+def install() -> bool:
+    """Says whether every collective will be seen."""
     work = sys.modules["torch"]._C._distributed_c10d.Work
     wrap(work, "wait", _wait)
     dynamo.never_trace(work.wait)
+    try:
+        dispatch.install()
+    except (AttributeError, TypeError):
+        old_torch.install(_log)
+        return False
+    dispatch.add(_log, dispatch.LOGGING)
+    dispatch.on_wait_tensor.insert(0, _wait_tensor)
+    return True
 
 
 def guard_graph_capture(graphs: Any) -> None:

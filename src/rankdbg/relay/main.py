@@ -19,6 +19,7 @@ from rankdbg.relay.command import CannotStartError, Command
 from rankdbg.relay.nodes import Nodes
 from rankdbg.relay.streams import Streams
 from rankdbg.relay.switchboard import Switchboard
+from rankdbg.relay.terminal import JobTerminal, open_with_a_keeper
 from rankdbg.wire import pump
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
@@ -29,7 +30,9 @@ _SECONDS_FOR_OTHER_HOSTS_TO_END = 10.0
 
 
 class Relay:
-    def __init__(self, hub: Link, order: Message, keepsakes: str | None) -> None:
+    def __init__(
+        self, hub: Link, order: Message, terminal: JobTerminal | None, keepsakes: str | None
+    ) -> None:
         """A hub that is far away may return. What it misses is kept in the folder `keepsakes`."""
         self._hub: Link | None = hub
         self._order = order
@@ -41,9 +44,7 @@ class Relay:
         self._switchboard = Switchboard(self._to_hub)
         self._switchboard.py_spy = outside.find_py_spy(order["py_spy"])
         self._switchboard.visitors.update(slurm=self._on_slurm_call, uplink=self._on_hubs_return)
-        self._streams = Streams(
-            order["terminal"], self._keepsake and f"{self._keepsake}.log", lambda: self._hub
-        )
+        self._streams = Streams(terminal, self._keepsake and f"{self._keepsake}.log", lambda: self._hub)
         self._nodes = Nodes(self._to_hub, self._folder, self._shared)
         self._batch = Batch(self._to_hub, self._streams.show)
         self._server: asyncio.AbstractServer | None = None
@@ -211,7 +212,7 @@ def _answer(question: Message) -> Message:
         return {"type": "files", "id": question["id"], "result": None}
 
 
-async def _serve(connection: socket.socket, keepsakes: str | None) -> None:
+async def _serve(connection: socket.socket, terminal: JobTerminal | None, keepsakes: str | None) -> None:
     hub = await Link.over(connection)
     if keepsakes:
         hub.keep_alive()
@@ -220,23 +221,33 @@ async def _serve(connection: socket.socket, keepsakes: str | None) -> None:
         if message["type"] == "files":
             hub.send(_answer(message))
         elif message["type"] == "start":
-            await Relay(hub, message, keepsakes).run()
+            if message["terminal"]:
+                terminal = terminal or JobTerminal()
+                terminal.resize(*message["terminal"])
+            await Relay(hub, message, terminal, keepsakes).run()
             break
 
 
-def main(descriptor: str, keepsakes: str | None = None) -> None:
-    """The hub is at `descriptor` or, with `keepsakes`, at the far end of stdin and stdout."""
-    # The terminal's signals are for the job and the hub. A handler, unlike SIG_IGN, is not inherited.
+def main(descriptor: str, has_own_terminal: str) -> None:
+    _leave_signals_to_the_job()
+    terminal = open_with_a_keeper(int(descriptor)) if has_own_terminal else None
+    hub = socket.socket(fileno=int(descriptor))
+    hub.set_inheritable(False)
+    asyncio.run(_serve(hub, terminal, None))
+
+
+def serve_from_afar(keepsakes: str) -> None:
+    """The hub is at the far end of stdin and stdout."""
+    _leave_signals_to_the_job()
+    hub, theirs = socket.socketpair()
+    sending = pump.join_stdio(theirs)
+    asyncio.run(_serve(hub, None, keepsakes))
+    hub.close()
+    sending.join(_LINGER_SECONDS)
+
+
+def _leave_signals_to_the_job() -> None:
+    """A handler, unlike SIG_IGN, is not inherited."""
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    if keepsakes is None:
-        hub = socket.socket(fileno=int(descriptor))
-        hub.set_inheritable(False)
-        asyncio.run(_serve(hub, None))
-    else:
-        hub, theirs = socket.socketpair()
-        sending = pump.join_stdio(theirs)
-        asyncio.run(_serve(hub, keepsakes))
-        hub.close()
-        sending.join(_LINGER_SECONDS)

@@ -46,7 +46,9 @@ async def records_of(job: str) -> list[Record] | None:
 
 
 def parse(output: str) -> list[Record]:
-    blocks = [block for block in re.split(r"(?m)^(?=JobId=)", output) if "JobState=" in block]
+    blocks = [
+        block for block in re.split(r"(?m)^(?=JobId=)", output) if re.search(r"\n.*(?<!\S)JobState=", block)
+    ]
     # From the second line on, since the first holds the job's name, which may say anything.
     return [
         {

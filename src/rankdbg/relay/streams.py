@@ -17,9 +17,9 @@ _SECONDS_IN_DOUBT = 15
 
 
 class Streams:
-    def __init__(self, size: list[int] | None, log: str | None, hub: Callable[[], Link | None]) -> None:
-        """With `size`, the job gets a terminal. With `log`, the user is far away; it takes what they miss."""
-        self.terminal = JobTerminal() if size else None
+    def __init__(self, terminal: JobTerminal | None, log: str | None, hub: Callable[[], Link | None]) -> None:
+        """With `log`, the user is far away, and it takes what they miss."""
+        self.terminal = terminal
         self.for_the_job: list[int | None] = [None, None, None]
         self._log = log
         self._hub = hub
@@ -29,8 +29,7 @@ class Streams:
         self._typed = b""
         self._latest: deque[tuple[float, bytes]] = deque(maxlen=4096)
         self._is_input_over = False
-        if size and self.terminal is not None:
-            self.terminal.resize(*size)
+        if self.terminal is not None:
             self.for_the_job = [self.terminal.slave if log or os.isatty(fd) else None for fd in range(3)]
             self._input, self._sources = self.terminal.master, {self.terminal.master: 2}
         elif log:

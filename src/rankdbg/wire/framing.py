@@ -22,7 +22,9 @@ def encode(message: Mapping[str, object]) -> bytes:
 def parse_object(data: bytes) -> Message:
     try:
         message = json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ProtocolError("a message is nested too deeply") from None
+    except ValueError as error:
         raise ProtocolError(f"a message is not valid JSON: {error}") from None
     if not isinstance(message, dict):
         raise ProtocolError("a message is not a JSON object")

@@ -1,0 +1,141 @@
+"""Kills each part, at each kind of moment. TEST_SEED chooses which rank is hit."""
+
+import contextlib
+import json
+import os
+import random
+import socket
+
+import psutil
+import pytest
+
+from support.editor import listen
+from support.sandbox import plain_ranks, still_alive, torchrun, values
+from support.terminal import Terminal
+
+JOB = """
+    import os, time
+    os.write(1, b"up\\n")
+    def work():
+        os.write(1, b"working\\n")
+        while not os.path.exists("end"):
+            time.sleep(0.02)
+    work()  # @work
+    open("done" + os.environ["RANK"], "w").close()
+    os.write(1, b"done\\n")
+"""
+SAYS = {
+    "rank": "crash: Rank {}",
+    "launcher": "The command has ended",
+    "relay": "The job runs on",
+    "hub": "",
+    "editor": "",
+}
+
+
+def find(processes, part):
+    return [each for each in processes if part in " ".join(each.cmdline())]
+
+
+@pytest.mark.parametrize("moment", ["running", "paused", "stepping"])
+@pytest.mark.parametrize("victim", SAYS)
+def test_whatever_is_killed_the_session_says_so_and_leaves_nothing(box, victim, moment):
+    job, rank = box.write(JOB), random.Random(f"{os.getenv('TEST_SEED')}{victim}{moment}").randrange(3)
+    run, editor = listen(box, torchrun(3, job) if victim in ("rank", "launcher") else plain_ranks(3, job))
+    editor.run_to(job, "work", ranks=3)
+    if moment != "paused":
+        editor.request("continue" if moment == "running" else "next", threadId=1)
+        run.stdout.wait_for("working", times=3)
+    everybody = run.tree()
+    ranks = {each.environ().get("RANK"): each for each in find(everybody, "job.py")}
+    parts = {
+        "rank": ranks[str(rank)],
+        "launcher": ranks[str(rank)].parent(),
+        "relay": everybody[0],
+        "hub": run.process,
+    }
+    editor.close() if victim == "editor" else parts[victim].kill()
+    run.stderr.wait_for(SAYS[victim].format(rank))
+    if victim == "launcher":
+        editor.request("disconnect")
+    (box.folder / "end").touch()
+    assert run.finish().status == {"rank": 1, "launcher": 137, "relay": 125, "hub": -9, "editor": 0}[victim]
+    assert len(list(box.folder.glob("done*"))) == (0 if victim == "rank" else 3)
+    assert "Traceback" not in run.err or victim == "rank"
+    assert not still_alive(psutil.wait_procs(everybody, timeout=1)[1])
+    assert json.loads(box.rankdbg("ps", "--json").out) == {"jobs": []}
+    assert not list(box.runtime.iterdir()) + list(box.folder.glob("state/rankdbg/jobs/*"))
+
+
+def test_at_the_prompt_a_killed_relay_is_no_hang_up(box):
+    job = box.write(JOB)
+    command = f"rankdbg run -b {job.at('work')} env RANK=0 python job.py; echo status $?; read"
+    terminal = Terminal(box, "-c", command, program=["bash"])
+    terminal.wait_for_prompt()
+    find(psutil.Process(terminal.child.pid).children(recursive=True), "relay.main")[-1].kill()
+    terminal.wait_for("status 125")
+    (box.folder / "end").touch()
+    terminal.wait_for("done")
+
+
+def test_two_jobs_at_once_stay_apart(box):
+    job = box.copy("count.py")
+    sessions = [listen(box, plain_ranks(2, job), env={"WHO": who}) for who in "ab"]
+    for who, (_, editor) in zip("ab", sessions, strict=True):
+        editor.run_to(job, "call", ranks=2)
+        assert editor.evaluate(2, "__import__('os').environ['WHO']")["result"] == repr(who)
+    assert [editor.finish(job) for _, editor in sessions] == [0, 0]
+
+
+def test_a_full_disk_costs_only_the_report(box):
+    (box.folder / "full").mkdir()
+    fill = 'mount -t tmpfs -o size=4k tmpfs full; head -c 4096 /dev/zero > full/x; exec "$@"'
+    job, env = box.copy("count.py"), dict.fromkeys(("XDG_STATE_HOME", "TMPDIR"), str(box.folder / "full"))
+    options = ["--json", "--report", "full/r.json", "-b", job.at("call"), "-x", "p RANK"]
+    run = box.spawn(
+        ["unshare", "-Urm", "sh", "-c", fill, "sh", "rankdbg", "run", *options, "python", job], env=env
+    )
+    assert (run.finish().status, values(run.answers[0])) == (0, {0: "0"})
+    assert "Cannot write full/r.json: No space left" in run.err
+
+
+def test_2000_steps_and_200_workers_leak_nothing(box):
+    job = box.write("""
+        import multiprocessing
+        def burst():
+            for _ in range(10):
+                worker = multiprocessing.get_context("fork").Process(target=int)
+                worker.start(), worker.join(), worker.close()
+        for number in range(10**6):
+            number % 50 or burst()  # @loop
+    """)
+    run, editor = listen(box, ["python", job])
+    editor.run_to(job, "loop")
+    editor.set_breakpoints(job)
+    processes = [psutil.Process(run.process.pid), *run.tree()]
+
+    def usage_after(steps):
+        for _ in range(steps):
+            editor.step("next", 1)
+            editor.children(editor.scope(1))
+            editor.messages.clear()
+        return [(each.num_fds(), each.memory_info().rss) for each in processes]
+
+    for (fds, memory), (later_fds, later_memory) in zip(usage_after(150), usage_after(2000), strict=True):
+        assert later_fds <= fds + 2
+        assert later_memory < memory + 5e6
+
+
+def test_what_is_past_a_limit_is_refused_and_the_job_goes_on(box):
+    job = box.copy("count.py")
+    run, editor = listen(box, ["python", job])
+    editor.run_to(job, "call")
+    address = ("127.0.0.1", int(run.stderr.wait_for(r"listening on .*:(\d+)")[1]))
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(socket.create_connection(address))
+        run.stderr.wait_for("it has 16 already")
+    nested = b"[" * 10**6
+    editor._write(b"Content-Length: %d\r\n\r\n%s" % (len(nested), nested))
+    editor.output("nested too deeply")
+    assert run.finish().status == 0
