@@ -24,7 +24,7 @@ from support.editor import Editor, listen
 from support.lab import until
 from support.sandbox import BIN, Program, Run, Sandbox, free_port, plain_ranks
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = int(os.environ.get("ROUNDS", 7))
 STEPS, PANE, LINES, QWEN, START = (
     Program(Path(__file__).parent / f"programs/{name}.py")
     for name in ("steps", "pane", "lines", "qwen", "start")

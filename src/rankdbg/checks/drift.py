@@ -13,7 +13,7 @@ from rankdbg.wire.messages import Place
 
 _BYTES_A_STEP = 1 << 20
 _FIRST_STEPS = 2
-_STEPS_OF_A_SMALL_MODEL = 100
+_STEPS_OF_A_SMALL_MODEL = 32
 _STEPS_BETWEEN_SAMPLES = (10, 200)
 
 

@@ -6,65 +6,57 @@ The modules' outputs are only noted, and are looked at once one of those sums is
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import math
 import sys
 from collections import deque
+from types import CodeType
 from typing import Any
 
 from rankdbg.checks.reporting import Reporter, here
 from rankdbg.pytorch import dispatch
 from rankdbg.pytorch.oplog import oplog
-from rankdbg.pytorch.training import Listener, Training, parameters_of, tensors_in
+from rankdbg.pytorch.training import Listener, ModuleCall, Training, parameters_of, tensors_in
 from rankdbg.runtime.frames import is_user, real_path
 from rankdbg.wire.messages import Place
 
 _MAX_NOTES = 4096
-_ELEMENTS_WORTH_KEEPING = 1 << 13  # a larger tensor is summed at once, so that its memory can be freed
-_INPUT, _BETWEEN, _OUTPUT = range(3)
+_ELEMENTS_WORTH_KEEPING = 1 << 22  # in one pass. Beyond that each tensor is summed at once, and let go.
 
 
 class NanCheck(Listener):
     def __init__(self, training: Training, reporter: Reporter) -> None:
         self._training = training
         self._reporter = reporter
-        self._trail: deque[tuple[int, Any, Any, int, Any, int, Place | None]] = deque(maxlen=_MAX_NOTES)
-        self._model_called_at: Place | None = None
+        self._trail: deque[ModuleCall] = deque(maxlen=_MAX_NOTES)
+        self._inputs: deque[tuple[Any, list[Any], Place | None]] = deque(maxlen=16)
         self._backward_called_at: Place | None = None
-        self._last_noted = 0
-        training.on_entering, training.on_leaving = self._on_entering, self._on_leaving
+        self._has_checked_gradients = False
+        self._elements = self._input_elements = 0
+        self._largest_cheap_input = -1
 
     @property
     def _is_on(self) -> bool:
-        if "nan" not in self._reporter.wanted:
-            self._training.on_entering = self._training.on_leaving = None
-            self._trail.clear()
-        return self._training.on_leaving is not None
+        return "nan" in self._reporter.wanted
 
     def before_model(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        self._training.on_module = None
         if self._is_on:
-            self._model_called_at = here()
-            for tensor in tensors_in(inputs):
-                self._note(_BETWEEN if tensor.grad_fn else _INPUT, module, tensor, 1)
+            tensors = list(tensors_in(inputs))
+            self._inputs.append((module, [each for each in tensors if each.grad_fn is None], here()))
+            self._input_elements += sum(tensor.numel() for tensor in tensors)
+            is_cheap = self._input_elements <= self._largest_cheap_input
+            self._training.on_module = self._trail.append if is_cheap else self._note_sums
 
-    def _on_entering(self, module: Any, args: tuple[Any, ...]) -> None:
-        if args and id(args[0]) != self._last_noted:
-            self._note(_BETWEEN, module, args[0], 4)
+    def _note_sums(self, call: ModuleCall) -> None:
+        def total(value: Any) -> Any:
+            tensor = next((each for each in tensors_in(value) if each.is_floating_point()), None)
+            self._elements += 0 if tensor is None else tensor.numel()
+            return None if tensor is None else _total(tensor.detach())
 
-    def _on_leaving(self, module: Any, output: Any) -> None:
-        self._note(_OUTPUT, module, output, 4)
-
-    def _note(self, role: int, module: Any, value: Any, caller_depth: int) -> None:
-        try:
-            if type(value) is not sys.modules["torch"].Tensor:
-                value = next((each for each in tensors_in(value) if each.is_floating_point()), None)
-            if value is not None and value.is_floating_point():
-                self._last_noted, kept, caller = id(value), value.detach(), sys._getframe(caller_depth)
-                kept = kept if kept.numel() <= _ELEMENTS_WORTH_KEEPING else _total(kept)
-                self._trail.append(
-                    (role, module, kept, kept._version, caller.f_code, caller.f_lineno, self._model_called_at)
-                )
-        except Exception:
-            pass  # an odd tensor goes unnoted, and a later one is blamed
+        with contextlib.suppress(Exception):  # an odd tensor goes unnoted, and a later one is blamed
+            self._trail.append((call[0], total(call[1]), total(call[2]), *call[3:]))
 
     def before_backward(self, losses: list[Any]) -> None:
         if self._is_on:
@@ -76,13 +68,18 @@ class NanCheck(Listener):
                 )
 
     def after_backward(self) -> None:
+        if 0 < self._elements < _ELEMENTS_WORTH_KEEPING:
+            self._largest_cheap_input = max(self._largest_cheap_input, 2 * self._input_elements)
+        self._elements = self._input_elements = 0
         self._trail.clear()
+        self._inputs.clear()
 
     def before_collective(self, call: dispatch.Call) -> None:
         is_a_sum = "reduce" in call.name and call.get("reduce_op").op() in (0, 1)  # SUM, AVG
         if not (self._is_on and (is_a_sum or call.name == "send")):
             return
         flaw = _flaw_in(call.sent)
+        self._has_checked_gradients = not flaw and self._training.is_in_backward and bool(self._training.ddps)
         if not flaw or (call.name == "send" and flaw != "NaN"):
             return
         origin = self._origin()
@@ -96,7 +93,8 @@ class NanCheck(Listener):
 
     def before_step(self, optimizer: Any) -> None:
         # A scaler would not have let the step happen, unless a fused optimizer is to skip it.
-        parameters = parameters_of(optimizer)
+        parameters = [] if self._has_checked_gradients else parameters_of(optimizer)
+        self._has_checked_gradients = False
         if (
             self._is_on
             and getattr(optimizer, "found_inf", None) is None
@@ -121,26 +119,29 @@ class NanCheck(Listener):
         return None
 
     def _origin(self) -> tuple[str, list[Place | None]] | None:
-        for role, module, tensor, version, code, line, model_called_at in list(self._trail):
-            flaw = _flaw_in([tensor]) if tensor._version == version else ""
-            if flaw in ("", "-Inf"):  # as in an attention mask
+        for module, tensors, place in self._inputs:
+            if flaw := _fault_in(tensors):
+                return f"{flaw} in the input of {self._label(module)}", [place]
+        model_called_at = self._inputs[0][2] if self._inputs else None
+        for module, inputs, output, code, offset in list(self._trail):
+            if not (flaw := _fault_in([output])):
                 continue
-            name = self._training.names(of_modules=True).get(id(module))
-            kind = type(module.module if module in self._training.ddps else module).__name__
-            label = f"{name} ({kind})" if name else kind
-            places = [_place(code, line), model_called_at]
-            if role != _OUTPUT:
-                return f"{flaw} in the input of {label}" + ", made by the code before it" * (
-                    role == _BETWEEN
-                ), places
+            places = [_place(code, offset), model_called_at]
+            if _fault_in([inputs]):
+                return f"{flaw} in the input of {self._label(module)}, made by the code before it", places
             names, forward = self._training.names(), getattr(type(module).forward, "__code__", code)
             spoilt = [names.get(id(each), "a parameter") for each in module.parameters() if _flaw_in([each])]
             cause = f", whose {spoilt[0]} is not finite" if spoilt else ""
-            return f"{flaw} in the output of {label}{cause}", [
+            return f"{flaw} in the output of {self._label(module)}{cause}", [
                 *places,
-                _place(forward, forward.co_firstlineno),
+                _place(forward, len(forward.co_code)),
             ]
         return None
+
+    def _label(self, module: Any) -> str:
+        name = self._training.names(of_modules=True).get(id(module))
+        kind = type(module.module if module in self._training.ddps else module).__name__
+        return f"{name} ({kind})" if name else kind
 
     def _report(self, origin: tuple[str, list[Place | None]]) -> None:
         (what, places), step = origin, self._training.step
@@ -149,12 +150,19 @@ class NanCheck(Listener):
         self._reporter.claim("nan", f"got the first {what}, at step {step}.", places, oplog.calls)
 
 
-def _place(code: Any, line: int) -> Place | None:
+def _place(code: CodeType, offset: int) -> Place | None:
+    lines = [line for start, line in dis.findlinestarts(code) if start <= offset and line]
+    is_telling = lines and is_user(code.co_filename)
     return (
-        {"file": real_path(code.co_filename), "line": line, "function": code.co_name}
-        if is_user(code.co_filename)
+        {"file": real_path(code.co_filename), "line": lines[-1], "function": code.co_name}
+        if is_telling
         else None
     )
+
+
+def _fault_in(values: list[Any]) -> str:
+    """-Inf alone is none: an attention mask is made of it."""
+    return _flaw_in(values).replace("-Inf", "")
 
 
 def _total(tensor: Any) -> Any:

@@ -71,10 +71,12 @@ class SettraceBackend:
 
         def on_call(frame: FrameType, event: str, arg: object) -> Any:
             # Runs for every call of the job: a closure, with nothing to look up but two sets.
-            code = frame.f_code
-            if code.co_filename in dull_files and code.co_name not in function_names:
+            if frame.f_code.co_filename in dull_files and not (
+                function_names and frame.f_code.co_name in function_names
+            ):
                 return None
             try:
+                code = frame.f_code
                 if code.co_name == "<module>" and self._skip_import(frame):
                     return None
                 return self._on_event if self._wants(frame) else None

@@ -6,6 +6,7 @@ That misses those which C++ makes, such as DDP's.
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
 from rankdbg.pytorch import dispatch, groups
@@ -27,7 +28,7 @@ _METHODS = {
 class _MethodCall(dispatch.Call):
     def __init__(self, name: str, method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.name, self.args = name, list(args)
-        self._run = lambda: method(*args, **kwargs)
+        self._run = partial(method, *args, **kwargs)
 
     def proceed(self) -> Any:
         return self._run()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from types import ModuleType
-from typing import Any, Callable, Iterator, Mapping
+from types import CodeType, ModuleType
+from typing import Any, Callable, Iterator, Mapping, Tuple
 from weakref import WeakSet
 
 from rankdbg.pytorch import dispatch, gate
@@ -15,6 +15,8 @@ from rankdbg.runtime.patching import Function, wrap
 
 _FEATURE = "Checking the training"
 _OTHERS_SCALERS = ("apex.amp.scaler", "megatron.core.optimizer.grad_scaler")
+
+ModuleCall = Tuple[Any, Any, Any, CodeType, int]
 
 
 class Listener:
@@ -39,9 +41,8 @@ class _Depths(threading.local):
 class Training:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
-        # These two get every module, so they must be quick.
-        self.on_entering: Callable[[Any, tuple[Any, ...]], None] | None = None
-        self.on_leaving: Callable[[Any, Any], None] | None = None
+        # Gets each module's call with its output, and the caller's code and offset. It must be quick.
+        self.on_module: Callable[[ModuleCall], None] | None = None
         self.models: WeakSet[Any] = WeakSet()
         self.ddps: WeakSet[Any] = WeakSet()
         self.has_a_scaler = False
@@ -96,15 +97,14 @@ class Training:
             if not depths.modules:
                 self.models.add(module)
                 self.tell("before_model", module, (*args, *kwargs.values()))
-            elif self.on_entering is not None:
-                self.on_entering(module, args)
             depths.modules += 1
             try:
                 output = original(module, *args, **kwargs)
             finally:
                 depths.modules -= 1
-            if self.on_leaving is not None:
-                self.on_leaving(module, output)
+            if self.on_module is not None:
+                caller = sys._getframe(2)
+                self.on_module((module, args, output, caller.f_code, caller.f_lasti))
             return output
 
         torch.nn.Module._call_impl = call

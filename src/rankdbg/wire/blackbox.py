@@ -47,7 +47,8 @@ class BlackBox:
         self._put(
             1 + self._count % _SLOTS, f"{call}\t{place['line']}\t{place['file']}" if place else f"{call}\t0\t"
         )
-        self._put(0, "")
+        if self._memory is not None:
+            self._memory[0] = 0  # the call is now the latest news
 
     def _put(self, slot: int, text: str) -> None:
         if self._memory is not None:
