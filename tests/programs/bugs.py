@@ -80,7 +80,7 @@ def load(batch):
 
 
 def a_worker():
-    for _ in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=load):
+    for _ in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=load, multiprocessing_context="fork"):
         step()
 
 

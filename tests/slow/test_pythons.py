@@ -53,6 +53,7 @@ def test_checks_and_replay(box, python):
     options = ["--record=rec", "--check=nan,drift,data"]
     recorded = box.rankdbg("run", *options, *plain_ranks(2, job, python), "ddp", "rate")
     assert "The learning rates differ" in recorded.err
+    assert "goes on without it" not in recorded.err
     replayed = box.spawn([python, TESTS.parent / "src/rankdbg/__main__.py", "replay", "rec"]).finish()
     assert lines_of(0, replayed.out) == lines_of(0, recorded.out) != []
 

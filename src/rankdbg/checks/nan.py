@@ -75,8 +75,7 @@ class NanCheck(Listener):
         self._inputs.clear()
 
     def before_collective(self, call: dispatch.Call) -> None:
-        is_a_sum = "reduce" in call.name and call.get("reduce_op").op() in (0, 1)  # SUM, AVG
-        if not (self._is_on and (is_a_sum or call.name == "send")):
+        if not (self._is_on and (call.reduces_by("SUM", "AVG") or call.name == "send")):
             return
         flaw = _flaw_in(call.sent)
         self._has_checked_gradients = not flaw and self._training.is_in_backward and bool(self._training.ddps)

@@ -26,6 +26,7 @@ from rankdbg.launch.launcher import Launcher
 from rankdbg.prompt import keyboard
 from rankdbg.prompt.prompt import Prompt
 from rankdbg.prompt.screen import Screen
+from rankdbg.relay import shared
 from rankdbg.replay import tape
 from rankdbg.report import files as report_files
 from rankdbg.wire import ranksets
@@ -84,6 +85,7 @@ class Run:
         finally:
             launcher.close()
             folder.remove()
+            shared.remove(os.path.join(shared.root(), folder.id))  # if the relay was killed
         self._write_reports()
         self._sum_up(outcome)
         return outcome.status

@@ -27,7 +27,7 @@ def flaws_in(entry: Entry, workspace: Path) -> Iterator[Flaw]:
         if module := LAUNCHER_MODULES.get(os.path.basename(str(entry.get(key)))):
             fix = f'Remove "{key}", write "module": "{module}", and move the script into "args".'
             yield Flaw(True, f"has {os.path.basename(entry[key])} as its interpreter", fix)
-    if entry.get("module") in LAUNCHER_MODULES:
+    if str(entry.get("module")) in LAUNCHER_MODULES:
         fix = f'Write "module": "{LAUNCHER_MODULES[entry["module"]]}".'
         yield Flaw(True, f"has the command {entry['module']} as its module", fix)
     if entry.get("module") and entry.get("program"):

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Callable
 
 from rankdbg.pytorch import dynamo, groups
+from rankdbg.runtime.frames import walk
 
 # The dispatcher's name for each op, and the name that users know it by.
 _OPS = {
@@ -78,6 +79,19 @@ class Call:
     @property
     def is_root(self) -> bool:
         return bool(self.get("root_rank") == self.process_group.rank())
+
+    def reduces_by(self, *names: str) -> bool:
+        kinds, boxed = sys.modules["torch.distributed"].ReduceOp, self.get("reduce_op")
+        if boxed is None:
+            return False
+        if hasattr(boxed, "op"):
+            return any(boxed.op() == int(getattr(kinds, name)) for name in names)
+        # An older torch does not show it here, so ask the caller. C++ itself only ever sums.
+        callers = (
+            each for each in walk(sys._getframe()) if each.f_code.co_filename.endswith("distributed_c10d.py")
+        )
+        given = next((each.f_locals.get("op", kinds.SUM) for each in callers), kinds.SUM)
+        return any(given == getattr(kinds, name) for name in names)
 
     @property
     def telling_tensors(self) -> list[Any]:

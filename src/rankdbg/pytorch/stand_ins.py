@@ -31,15 +31,10 @@ def answer(call: dispatch.Call) -> Any:
             inputs = [each.reshape(size, -1)[place] for each in inputs]
         for number, output in enumerate(outputs):
             _tile(inputs[number % len(inputs)], output)
-    if "reduce" in name and _adds(call):
+    if call.reduces_by("SUM"):
         for output in outputs:
             _multiply(output, size)
     return alone.finished(call, call.get("src", (place + 1) % size))
-
-
-def _adds(call: dispatch.Call) -> bool:
-    kinds = sys.modules["torch.distributed"].ReduceOp
-    return bool(call.get("reduce_op").op() == int(kinds.SUM))
 
 
 def _tile(source: Any, output: Any) -> None:
