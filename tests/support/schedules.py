@@ -40,7 +40,8 @@ def _cohort(rank, program, made, is_finished):
     ops, progress, wait, line = [], {}, None, 999
     for each in made:
         peers, is_open = ranksets.spell(each["members"]), not is_finished(each)
-        group = {"op": each["op"], "group": f"the group of ranks {peers}", "key": peers, "seq": each["seq"]}
+        label = f"the group of {ranksets.describe_briefly(each['members'])}"
+        group = {"op": each["op"], "group": label, "key": peers, "seq": each["seq"]}
         ops.append(logged(*group.values(), [[each["size"]]], "float32", "/job.py", each["line"], not is_open))
         progress[peers] = each["seq"]
         if is_open and wait is None:

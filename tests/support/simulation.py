@@ -2,7 +2,8 @@
 
 from rankdbg.core import views
 from rankdbg.core.model import Notice, Send
-from rankdbg.core.session import Options, Session
+from rankdbg.core.options import Options
+from rankdbg.core.session import Session
 
 
 def place(line):

@@ -83,7 +83,11 @@ def _roots(scene: Scene, everybody: list[Party]) -> Iterator[Finding | str]:
 
     def waits_for(ranks: set[int]) -> list[str]:
         ordered = sorted(blocked, key=lambda party: (party.missing.isdisjoint(ranks), min(party.ranks)))
-        return first_few([_waits(scene, party) for party in ordered[:7]], 4)
+        more = sum(len(party.ranks) for party in ordered[3:])
+        return [
+            *(_waits(scene, party) for party in ordered[:3]),
+            f"{more} more wait behind them." * bool(more),
+        ]
 
     if absent := roots - scene.of_rank.keys():
         verdict = f"{subject(absent)} never joined. Check the world size, and each node's launch."

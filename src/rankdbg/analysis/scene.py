@@ -35,11 +35,7 @@ def ranks_of(cohort: Cohort) -> frozenset[int]:
     return ranksets.parse(cohort["ranks"])
 
 
-def who(ranks: Iterable[int]) -> str:
-    """Shortened if it has many runs."""
-    ranks = set(ranks)
-    text = ranksets.describe(ranks)
-    return text if len(text) <= 50 else f"{len(ranks)} ranks ({text[6:40].rpartition(',')[0]}, ...)"
+who = ranksets.describe_briefly
 
 
 def subject(ranks: Iterable[int], singular: str = "", plural: str = "") -> str:

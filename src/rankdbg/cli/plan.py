@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from rankdbg.cli.options import RunOptions, size_in
+from rankdbg.core.options import Options
 from rankdbg.core.paths import is_windows
-from rankdbg.core.session import Options
 from rankdbg.errors import UsageError
 from rankdbg.launch import local
 from rankdbg.launch.place import Place

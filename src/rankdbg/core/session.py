@@ -13,17 +13,18 @@ and leaves messages for agents and notices for front ends in the outbox.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 from rankdbg.core.breakpoints import Breakpoints
 from rankdbg.core.failures import Failures, is_follow_on
 from rankdbg.core.model import Notice, Process, RefusedError, Role, Send, Stop, Thread
+from rankdbg.core.options import Options
 from rankdbg.core.roster import Roster
 from rankdbg.core.waits import Obstacles, WaitGraph
 from rankdbg.wire import ranksets
 from rankdbg.wire.framing import Message
-from rankdbg.wire.messages import MAIN_THREAD, Hello, Recording, Settings, StepOrder, Wait
+from rankdbg.wire.messages import MAIN_THREAD, Hello, Settings, StepOrder, Wait
 
 GRACE_SECONDS = 2.0
 SLOW_STEP_SECONDS = 3.0
@@ -36,26 +37,6 @@ class Phase(Enum):
     GATHERING = "gathering"
     STOPPED = "stopped"
     STEPPING = "stepping"
-
-
-@dataclass
-class Options:
-    """What the user chose, on the command line or in the editor."""
-
-    ranks: str = "all"
-    held: bool = False
-    just_my_code: bool = True
-    stop_on_entry: bool = False
-    keep_timeouts: bool = False
-    hold_seconds: float = 900.0
-    hang_after: float = 60.0
-    aborts_on_hang: bool = False
-    checks: list[str] = field(default_factory=list)
-    offline: bool = False
-    recording: Recording | None = None
-    pycharm: str = ""
-    roots: list[tuple[str, str]] = field(default_factory=list)
-    exceptions: list[str] = field(default_factory=lambda: ["uncaught"])
 
 
 @dataclass
@@ -465,25 +446,8 @@ class Session:
         return [process.id for process in self.roster.processes.values() if process.listens]
 
     def _publish_settings(self) -> None:
-        options = self.options
-        settings: Settings = {
-            "attended": self.is_attended,
-            "held": options.held,
-            # PyCharm does not tell us when it has stopped its rank.
-            "paused": self.phase is not Phase.RUNNING or bool(options.pycharm),
-            "epoch": self.epoch,
-            "ranks": options.ranks,
-            "breakpoints": self.breakpoints.specs(),
-            "exceptions": list(options.exceptions),
-            "just_my_code": options.just_my_code,
-            "stop_on_entry": options.stop_on_entry,
-            "keep_timeouts": options.keep_timeouts,
-            "checks": list(options.checks),
-            "offline": options.offline,
-            "recording": options.recording,
-            "pycharm": options.pycharm,
-            "roots": options.roots,
-        }
+        is_paused = self.phase is not Phase.RUNNING
+        settings = self.options.for_agents(self.is_attended, is_paused, self.epoch, self.breakpoints.specs())
         readers = self._listeners() if settings != self._published else self._newcomers
         if readers:
             self._outbox.append(Send(readers, {"type": "settings", "settings": settings}))

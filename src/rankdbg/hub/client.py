@@ -59,7 +59,7 @@ class Client:
         await self._call("detach")
 
     async def configure(self, **changes: Any) -> None:
-        """Change fields of `core.session.Options`."""
+        """Change fields of `core.options.Options`."""
         await self._call("configure", **changes)
 
     async def touch(self) -> None:

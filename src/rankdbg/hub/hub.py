@@ -13,7 +13,8 @@ from rankdbg.core import views
 from rankdbg.core.allocations import Allocations
 from rankdbg.core.loading import Loading
 from rankdbg.core.model import Notice, Process, Send
-from rankdbg.core.session import Options, Session
+from rankdbg.core.options import Options
+from rankdbg.core.session import Session
 from rankdbg.hub.checks import Checks
 from rankdbg.hub.files import Files
 from rankdbg.hub.inquiry import Inquiry

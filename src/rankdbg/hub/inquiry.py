@@ -167,9 +167,6 @@ class Inquiry:
             kept["snapshot"], kept["notes"] = report["snapshot"], report["notes"]
         await self._with_sources(kept)
         self._hub.tell("findings", findings=news, sources=kept["snapshot"] and kept["snapshot"]["sources"])
-        self.tell_of_a_change()
-        return news
-
-    def tell_of_a_change(self) -> None:
         for tell in self.on_news:
             tell()
+        return news

@@ -16,9 +16,12 @@ class Group:
         self.ranks: list[int] = list(members)  # global ranks, in the group's order
         self.own_rank = self.ranks[process_group.rank()]
         self.peers = ranksets.spell(self.ranks)
-        self.key = f"{_known(c10d, 'pg_names').get(process_group) or process_group.group_name}:{self.peers}"
+        name = _known(c10d, "pg_names").get(process_group) or process_group.group_name
+        self.key = f"{name}:{self.ranks[0]}:{len(self.ranks)}"  # groups that are made together share a name
         self.is_world = process_group is c10d.GroupMember.WORLD
-        self.label = "the world group" if self.is_world else f"the group of {ranksets.describe(self.ranks)}"
+        self.label = (
+            "the world group" if self.is_world else f"the group of {ranksets.describe_briefly(self.ranks)}"
+        )
         self.backend = str(_known(c10d, "pg_map").get(process_group, [process_group.name()])[0]).lower()
 
 

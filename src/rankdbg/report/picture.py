@@ -25,7 +25,7 @@ class Box:
     @property
     def name(self) -> str:
         name = who(self.ranks)
-        return name if len(name) < 28 else f"{len(self.ranks)} ranks"
+        return name if len(name) < 28 else f"rank {min(self.ranks)} and {len(self.ranks) - 1} more"
 
 
 @dataclass

@@ -82,7 +82,12 @@ def stack_tree(scene: Scene, culprits: set[int]) -> stacktree.Node[Member]:
 def grid(scene: Scene, culprits: set[int], columns: int, rows: int) -> Grid:
     marked = {each.position for each in mismatch.find(scene)}
     alike: dict[str, tuple[set[int], list[LoggedOp]]] = {}
-    for cohort in sorted(scene.cohorts, key=lambda each: culprits.isdisjoint(ranks_of(each))):
+    tracks = {op["track"] for _, cohort in scene.cohorts_of(culprits) for op in cohort["ops"]}
+
+    def distance(cohort: Cohort) -> tuple[bool, bool]:
+        return culprits.isdisjoint(ranks_of(cohort)), not any(op["track"] in tracks for op in cohort["ops"])
+
+    for cohort in sorted(scene.cohorts, key=distance):
         ops = cohort["ops"]
         end = next((at + 2 for at, op in enumerate(ops) if (op["track"], op["seq"]) in marked), len(ops))
         if latest := ops[:end][-rows:]:

@@ -41,3 +41,10 @@ def describe(ranks: Iterable[int]) -> str:
     """`rank 2` or `ranks 0-1,3`."""
     distinct = set(ranks)
     return f"rank{'' if len(distinct) == 1 else 's'} {spell(distinct)}"
+
+
+def describe_briefly(ranks: Iterable[int]) -> str:
+    """Shortened if there are many runs."""
+    distinct = set(ranks)
+    text = describe(distinct)
+    return text if len(text) <= 50 else f"{len(distinct)} ranks ({text[6:26].rpartition(',')[0]}, ...)"
