@@ -59,3 +59,26 @@ def test_somebody_who_is_attached_finds_the_job_stopped_there(box, bug, mark, st
 
 def test_an_unknown_check_is_refused(box):
     assert box.rankdbg("run", "--check", "nan,drfit", "true").status == 2
+
+
+def test_uneven_inputs_under_join_and_batches_that_are_objects_are_healthy(box):
+    job = box.write("""
+        import types, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        torch.manual_seed(dist.get_rank())
+
+        class Model(torch.nn.Linear):
+            def forward(self, shared, batch):
+                return super().forward(shared + batch.x)
+
+        model = torch.nn.parallel.DistributedDataParallel(Model(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for epoch in range(3):
+            with model.join():
+                for _ in range(3 + dist.get_rank()):
+                    model(torch.ones(4), types.SimpleNamespace(x=torch.randn(2, 4))).sum().backward()
+                    optimizer.step()
+        dist.destroy_process_group()
+    """)
+    run = box.rankdbg("run", *CHECKS, *plain_ranks(2, job))
+    assert (run.status, run.err) == (0, "")

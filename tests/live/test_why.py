@@ -158,3 +158,15 @@ def test_a_report_holds_no_secret_and_is_written_for_a_healthy_job_too(box):
 def test_a_file_that_is_no_report_is_refused(box, text):
     run = box.rankdbg("why", box.write(text, "report.json"))
     assert (run.status, "Traceback" in run.err) == (2, False)
+
+
+def test_an_exit_under_spawn_is_placed_in_the_users_code(box):
+    job = box.write("""
+        import sys, time, torch.multiprocessing as mp
+        def main(rank):
+            sys.exit("config missing") if rank else time.sleep(1000)  # @exit
+        if __name__ == "__main__":
+            mp.spawn(main, nprocs=2)
+    """)
+    said = f"Rank 1 exited with status 1 at job.py:{job.line('exit')} in main: config missing"
+    assert said in box.rankdbg("run", "python", job).err

@@ -56,15 +56,15 @@ def a_chain():
 
 
 def a_lock():
-    lock = threading.Lock()
+    shared = threading.Lock()
 
     def hold():
         time.sleep(1000)  # @a_lock
 
     if rank == 1:
-        lock.acquire()
+        shared.acquire()
         threading.Thread(target=hold, daemon=True).start()
-    with lock:
+    with shared:
         step()
 
 

@@ -50,6 +50,7 @@ class Endings:
         if standing.is_worker or standing.rank is None:
             return
         from rankdbg.agent import evidence
+        from rankdbg.wire import redaction
 
         status = code if isinstance(code, int) else int(code is not None)
         if status and isinstance(error, Exception):  # as Hydra does: it prints the traceback, and exits
@@ -59,6 +60,7 @@ class Endings:
                 "type": "ending",
                 "how": "exit",
                 "status": status,
+                "text": redaction.scrub(f"SystemExit: {code}", os.environ) if isinstance(code, str) else "",
                 "stack": evidence.stack_of(frame),
                 "progress": oplog.progress.copy(),
             }

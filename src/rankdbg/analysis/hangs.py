@@ -164,7 +164,9 @@ def _with_no_rank_missing(scene: Scene, everybody: list[Party]) -> Finding | str
         and everybody[0].wait["key"]
     ):
         return f"{sentences[0]} All have made that call, and are busy, so it may only be slow."
-    verdict = "No rank is missing, so the evidence names no culprit. Check the arguments, and the network."
+    is_a_transfer = {party.wait["op"] for party in everybody} == {"send", "recv"}
+    advice = "Check that their tags agree." if is_a_transfer else "Check the arguments, and the network."
+    verdict = f"No rank is missing, so the evidence names no culprit. {advice}"
     return finding("hang", [], [*sentences, verdict], [])
 
 

@@ -9,7 +9,7 @@ from rankdbg.analysis.scene import Scene, spot, telling_frames, top_of
 from rankdbg.wire.messages import Frame
 from rankdbg.wire.snapshots import Cohort, Helper, users_frames
 
-_WAITS_FOR_A_THREAD = re.compile(r"(?i)\.acquire\(|^\s*with\b.*(lock|mutex|semaphore|cond)")
+_WAITS_FOR_A_THREAD = re.compile(r"(?i)\.acquire\(|^\s*with\b(.*(lock|mutex|semaphore|cond)|[\w\s.,\[\]]+:)")
 _THREADING_FILES = ("/threading.py", "/queue.py", "/futures/_base.py")
 
 

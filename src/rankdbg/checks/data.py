@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import zlib
+from typing import Any, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
 from rankdbg.checks.reporting import Reporter, has_peers, here
@@ -17,6 +18,7 @@ from rankdbg.wire.messages import Place
 
 _FIRST_PASSES = 8
 _PASSES_BETWEEN_SAMPLES = 100
+_PLAIN = (int, float, bool, str, bytes, type(None))
 _FEATURE = "Checking the order of batches"
 
 
@@ -47,7 +49,7 @@ class DataCheck(Listener):
         self._made_at: WeakKeyDictionary[Any, Place | None] = WeakKeyDictionary()
         self._epochs: WeakKeyDictionary[Any, _Epoch] = WeakKeyDictionary()
         self._feeding: _Epoch | None = None
-        self._has_claimed = False
+        self._has_claimed = self._has_unread_input = False
         self._checksum: int | None = None
         self._model_called_at: Place | None = None
         when_imported("torch.utils.data.dataloader", _FEATURE, self._follow_loaders)
@@ -90,12 +92,21 @@ class DataCheck(Listener):
 
     def before_model(self, module: Any, inputs: tuple[Any, ...]) -> None:
         # What the model gets, and not what the loader gives: ranks may each take their part of one batch.
-        if self._is_due and (data := [tensor for tensor in tensors_in(inputs) if not tensor.requires_grad]):
+        if not self._is_due:
+            return
+        parts = list(_parts_of(inputs))
+        if data := [each for part in parts for each in tensors_in(part) if not each.requires_grad]:
             self._model_called_at = here() if self._checksum is None else self._model_called_at
-            self._checksum = raw.checksum(data, self._checksum or 0)
+            rest = repr([each for each in parts if type(each) in _PLAIN]).encode(errors="replace")
+            self._checksum = raw.checksum(data, zlib.crc32(rest, self._checksum or 0))
+        # What cannot be read may be all that differs.
+        self._has_unread_input |= any(
+            type(each) not in _PLAIN and not any(True for _ in tensors_in(each)) for each in parts
+        )
 
     def before_backward(self, losses: list[Any]) -> None:
-        epoch, checksum, self._checksum = self._feeding, self._checksum, None
+        epoch, checksum = self._feeding, None if self._has_unread_input else self._checksum
+        self._checksum, self._has_unread_input = None, False
         if epoch is not None and not epoch.was_trained_on:
             repeats, epoch.was_trained_on, epoch.last = epoch.repeats_the_last, True, None
             if repeats and not self._has_claimed:
@@ -113,3 +124,14 @@ class DataCheck(Listener):
                 peers=parallelism.data_parallel_ranks(self._training, self._traffic),
                 where=[epoch.places[1] if epoch else None, self._model_called_at],
             )
+
+
+def _parts_of(value: Any, depth: int = 4) -> Iterator[Any]:
+    """Also of a batch that is an object of the user's own."""
+    if depth and isinstance(value, (list, tuple, Mapping)):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _parts_of(each, depth - 1)
+    elif depth and getattr(value, "__dict__", None) and not hasattr(value, "data_ptr"):
+        yield from _parts_of(vars(value), depth)
+    else:
+        yield value

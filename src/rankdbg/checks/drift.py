@@ -9,6 +9,8 @@ from rankdbg.checks.reporting import Reporter, has_peers, here
 from rankdbg.pytorch import parallelism, raw
 from rankdbg.pytorch.parallelism import Traffic
 from rankdbg.pytorch.training import Listener, Training, parameters_of, tensors_in
+from rankdbg.runtime.imports import when_imported
+from rankdbg.runtime.patching import Function, wrap
 from rankdbg.wire.messages import Place
 
 _BYTES_A_STEP = 1 << 20
@@ -21,7 +23,7 @@ class _Watched:
     def __init__(self, number: int, parameters: list[Any]) -> None:
         self.number = number
         self.parameters = parameters
-        self.steps = self.reductions = 0
+        self.steps = self.steps_in_common = self.reductions = 0
         self.size = sum(each.numel() * each.element_size() for each in parameters)
         self.layout: dict[str, Any] | None = None
 
@@ -31,7 +33,7 @@ class _Watched:
         least, most = _STEPS_BETWEEN_SAMPLES
         every = least * 2 ** (self.size // (least * _BYTES_A_STEP)).bit_length()
         first = _STEPS_OF_A_SMALL_MODEL if self.size <= _BYTES_A_STEP else _FIRST_STEPS
-        return self.steps < first or self.steps % min(every, most) == 0
+        return self.steps_in_common < first or self.steps_in_common % min(every, most) == 0
 
     def checksums(self) -> list[int]:
         return [raw.checksum(list(tensors_in(each))) for each in self.parameters]
@@ -45,6 +47,19 @@ class DriftCheck(Listener):
         self._watched: WeakKeyDictionary[Any, _Watched] = WeakKeyDictionary()
         self._optimizers = 0
         self._went_around_ddp_at: Place | None = None
+        self._joins = 0
+        when_imported(
+            "torch.distributed.algorithms.join",
+            "Checking for drift",
+            lambda module: wrap(module.Join, "__exit__", self._after_a_join),
+        )
+
+    def _after_a_join(self, original: Function, *args: Any) -> Any:
+        """The ranks have taken different numbers of steps in it, so they count afresh."""
+        self._joins += 1
+        for watched in self._watched.values():
+            watched.steps_in_common = 0
+        return original(*args)
 
     def before_model(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if any(module is ddp.module for ddp in self._training.ddps):
@@ -75,7 +90,7 @@ class DriftCheck(Listener):
         if watched.is_due and watched.parameters:
             self._reporter.compare(
                 "drift",
-                f"{watched.number}.{watched.steps}",
+                f"{watched.number}.{self._joins}.{watched.steps_in_common}",
                 optimizer=watched.number,
                 step=watched.steps,
                 layout=watched.layout,
@@ -86,4 +101,5 @@ class DriftCheck(Listener):
                 place=here(),
             )
         watched.steps, watched.reductions = watched.steps + 1, self._traffic.reductions
+        watched.steps_in_common += 1
         watched.layout = self._went_around_ddp_at = None

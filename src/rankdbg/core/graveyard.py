@@ -10,7 +10,7 @@ from typing import Any
 from rankdbg.core.model import Process, Role
 from rankdbg.wire.framing import Message
 from rankdbg.wire.messages import Frame
-from rankdbg.wire.snapshots import Cohort, Ending, cohort, frame_at
+from rankdbg.wire.snapshots import Cohort, Ending, cohort, frame_at, users_frames
 
 _FAULTS = {
     "Segmentation fault": "SIGSEGV",
@@ -34,7 +34,13 @@ class Graveyard:
         if process.role is Role.RANK:
             grave = self._grave_of(process, message)
             assert grave["ending"] is not None
-            if grave["ending"]["how"] in ("unknown", "exit"):
+            # A library that only passes an exit on, as multiprocessing does, says nothing new.
+            is_an_echo = (
+                message["how"] == "exit"
+                and users_frames(grave["stack"])
+                and not users_frames(message["stack"])
+            )
+            if grave["ending"]["how"] in ("unknown", "exit") and not is_an_echo:
                 grave["ending"] = _ending(
                     message["how"], next(self._order), message.get("text", ""), message.get("status")
                 )
