@@ -131,3 +131,14 @@ def test_another_user_can_reach_no_endpoint(box):
     visit = box.spawn(["python", visitor, run.stderr.wait_for(r":(\d+)\n")[1], *sockets]).finish()
     assert visit.out.splitlines() == ["Permission denied", "Permission denied", "b''"]
     run.stderr.wait_for("did not come from your user")
+
+
+def test_the_exits_that_we_watch_still_behave_as_builtins(box):
+    job = box.write("""
+        import faulthandler, os, pickle, sys
+        class Leaver:
+            leave = sys.exit
+        assert pickle.loads(pickle.dumps(os._exit)) is os._exit and not faulthandler.is_enabled()
+        Leaver().leave(7)
+    """)
+    assert box.rankdbg("run", "python", job).status == 7

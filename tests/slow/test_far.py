@@ -1,5 +1,6 @@
 """Over ssh through a jump host, and in containers. The server has Python, and nothing of ours."""
 
+import json
 import secrets
 
 import pytest
@@ -181,3 +182,9 @@ def test_each_way_of_failing_is_named(login, options, message):
     run = login.rankdbg("run", *options, "true")
     assert run.status in (2, 125)
     assert message in run.err.splitlines()[-1]
+
+
+def test_doctor_looks_over_there(login):
+    checks = json.loads(login.rankdbg("doctor", "--json", "--ssh", "server").out)["checks"]
+    statuses = {each["name"]: each["status"] for each in checks if each["host"] == "server"}
+    assert (statuses["hub"], statuses["torch"]) == ("ok", "warn")

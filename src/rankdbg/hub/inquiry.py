@@ -141,7 +141,10 @@ class Inquiry:
         for note in report["notes"] if does_anybody_wait else ():
             hub.note_once(note)
         news = await self._keep(report)
-        if report["findings"] and hub.session.options.aborts_on_hang:
+        is_stuck = hub.session.roster.live_ranks() or any(
+            each["kind"] == "hang" for each in report["findings"]
+        )
+        if report["findings"] and is_stuck and hub.session.options.aborts_on_hang:
             self.has_aborted = True
             hub.terminate(quietly=True)
         elif news:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import FunctionType, ModuleType
 from typing import Any, Callable
 
 Function = Callable[..., Any]
@@ -18,7 +19,22 @@ def wrap(owner: object, name: str, wrapper: Function) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    is_like_a_builtin = isinstance(owner, ModuleType) and not isinstance(original, FunctionType)
+    setattr(owner, name, _NeverBound(wrapped, owner) if is_like_a_builtin else wrapped)
+
+
+class _NeverBound:
+    """In a class, as in `exit = sys.exit`, a builtin does not become a method. A function would."""
+
+    def __init__(self, function: Function, module: Any) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self.__module__ = function, module.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
 
 
 class Call:
