@@ -170,3 +170,18 @@ def test_why_examines_a_slurm_job_that_was_started_without_rankdbg(lab, login):
     (found,) = json.loads(login.rankdbg("why", "--json", "--slurm", number).out)["findings"]
     assert (found["ranks"], found["where"][0]["line"]) == ([1], job.line("another_op"))
     assert lab.run("login", "squeue -h -o %T") == "RUNNING"
+
+
+def test_sbatch_from_another_machine_over_ssh_with_a_module(lab, login):
+    job = login.copy("ticks.py")
+    (login.folder / "end").touch()
+    batch_script(login, "srun /usr/bin/python3 ticks.py")
+    variables = f"setenv SLURM_CONF {lab.folder}/slurm.conf\nsetenv RANKDBG_SHARED_DIR {login.folder}/shared"
+    login.write(f"#%Module\n{variables}\n", "modules/slurm/1")
+    lab.run("login", f"echo export MODULEPATH={login.folder}/modules > /home/.bashrc", "alice")
+    login.cleanups.callback(lab.run, "login", "rm /home/.bashrc")
+    login.prefix = lab.on("node2", "alice", login.folder)
+    options = ["--ssh", "login", "--module", "slurm"]
+    run = login.debug(SBATCH, "p host", breaks=[job.at("up")], options=options)
+    assert values(run.answers[0]) == HOSTS
+    assert run.err.count("is done") == 2

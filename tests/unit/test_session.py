@@ -179,3 +179,28 @@ def test_the_focus_goes_to_the_cause_of_a_failure_and_not_to_its_victim():
     job.stop("r0", 20, reason="exception", fatal=True, text="RuntimeError: Connection closed by peer")
     job.stop("r1", 10, reason="exception", fatal=True, text="KeyError: 'x'")
     assert job.status["focus"] == "r1/0"
+
+
+def test_a_finding_pauses_the_job_at_its_culprit_until_the_hold_is_over():
+    job = Simulation(2, hold_seconds=10)
+    job.do("stop_for_a_finding", [1])
+    job.stop("r0", 5, reason="pause")
+    job.stop("r1", 7, reason="pause")
+    assert (job.status["phase"], job.group) == ("stopped", [1])
+    job.advance(11)
+    assert job.status["phase"] == "running"
+
+
+def test_a_lost_rank_holds_up_no_step_and_gets_its_settings_when_it_is_back():
+    job = Simulation(2)
+    for process in ("r0", "r1"):
+        job.stop(process, 5)
+    job.do("step", {"kind": "over"})
+    lost = job.session.roster.ranks[1]
+    job.do("on_lost", lost)
+    job.stop("r0", 6, reason="step")
+    assert [thread["state"] for thread in job.status["threads"]] == ["stopped", "lost"]
+    assert job.status["phase"] == "stopped"
+    job.forget()
+    job.do("on_found", lost)
+    assert job.orders("assign").keys() == job.orders("settings").keys() == {"r1"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import shutil
 import time
 from typing import Awaitable, Callable
 
@@ -28,7 +29,7 @@ class Batch:
         self._logs: dict[str, tuple[int, int]] = {}  # each file's stream, and how much of it was shown
         if own := os.environ.get("SLURM_JOB_ID"):
             self._watch(own)
-        else:
+        elif shutil.which("squeue"):
             self._chores.start(self._look_for_allocations())
         self._chores.start(self._follow_logs())
 

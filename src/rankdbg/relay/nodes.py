@@ -10,7 +10,7 @@ import socket
 from typing import Awaitable, Callable
 
 from rankdbg import __version__
-from rankdbg.relay import shared, slurm, tickets
+from rankdbg.relay import shared, slurm, tickets, tree
 from rankdbg.relay.chores import Chores
 from rankdbg.wire.framing import MAX_MESSAGE_BYTES, Message
 from rankdbg.wire.link import Link
@@ -18,7 +18,6 @@ from rankdbg.wire.link import Link
 MAX_STRANGERS = 1024  # connections that have not shown the secret yet
 _GREETING_BYTES = 4096
 _GREETING_SECONDS = 5
-_LOOK_SECONDS = 0.25
 
 
 class Nodes:
@@ -160,8 +159,8 @@ class Nodes:
         return None
 
     async def _look_for_wishes(self) -> None:
-        while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+        for delay in tree.ever_longer_delays():
+            await asyncio.sleep(delay)
             for name in shared.names_in(self._shared) or ():
                 if name.startswith(shared.WISH):
                     self.want_a_port()

@@ -66,7 +66,7 @@ def is_empty() -> bool:
 
 
 def ever_longer_delays() -> Iterator[float]:
-    """Between looks at the tree, which changes most at the start."""
+    """Between looks at a job, which changes most at its start."""
     delay = 0.25
     while True:
         yield delay
