@@ -74,7 +74,8 @@ def test_a_program_with_its_own_excepthook_is_held_too(box):
 def test_nothing_is_held_with_nobody_attached(box):
     run = box.rankdbg("run", "python", box.write(SIMPLE.format(more="")))
     assert run.status == 1
-    assert run.err.startswith("Traceback") and run.err.endswith("ValueError: bad\n")
+    assert run.err.startswith("Traceback")
+    assert "ValueError: bad\nrankdbg: crash: Rank 0 raised ValueError at job.py:4" in run.err
 
 
 def test_the_hold_ends_when_nobody_touches_the_prompt(box):

@@ -46,7 +46,7 @@ def a_late_wait():
         time.sleep(1000)  # @a_late_wait
     work = step(async_op=True)
     while not work.is_completed():
-        pass
+        sum(range(10))
 
 
 def a_chain():

@@ -15,7 +15,7 @@ from rankdbg.runtime.frames import innermost_user_frame, user_place, walk
 from rankdbg.runtime.notes import to_stderr
 from rankdbg.wire.blackbox import black_box
 from rankdbg.wire.framing import Message
-from rankdbg.wire.messages import Wait
+from rankdbg.wire.messages import Place, Wait
 
 _STILL_SECONDS = 0.03
 # Where no counts say whom the rank waits for, only time tells waiting from working.
@@ -29,13 +29,14 @@ class Activity:
     """
 
     def __init__(self) -> None:
-        self._position: object = None
+        self._positions: list[tuple[object, object]] = []
+        self._place: Place | None = None
         self._still_since = 0.0
         self._calls = 0
         self._reported: tuple[Wait | None, int] | None = (None, 0)
 
     def start_over(self) -> None:
-        self._position = self._reported = None
+        self._positions, self._reported = [], None
 
     def report_again(self) -> None:
         self._reported = None
@@ -60,14 +61,17 @@ class Activity:
         black_box.see(user_place(top))
         wait = unfinished[0].wait if unfinished else mpi.wait_at(top)
         outer = walk(innermost_user_frame(top))
-        position = wait and (wait, oplog.calls, [(id(frame), frame.f_lineno) for frame in outer])
-        now = time.monotonic()
-        if position != self._position:
-            self._position, self._still_since = position, now
+        call, now = wait and (wait, oplog.calls), time.monotonic()
+        position = (call, [(id(frame), frame.f_lineno) for frame in outer])
+        if position not in self._positions:
+            # A loop that polls a work has two lines: its test, and a sleep.
+            is_second_line = call and wait and wait["key"] and [each[0] for each in self._positions] == [call]
+            self._positions = [*self._positions, position] if is_second_line else [position]
+            self._still_since, self._place = now, user_place(top)
         needed = _STILL_SECONDS if wait and wait["key"] else _STILL_SECONDS_WITHOUT_COUNTS
         if wait is None or now - self._still_since < needed:
             return None
-        return {**wait, "place": user_place(top)}
+        return {**wait, "place": self._place}
 
 
 def fail_if_overdue(unfinished: list[Op], rank: int | None, send: Callable[[Message], None]) -> None:

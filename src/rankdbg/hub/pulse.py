@@ -69,7 +69,8 @@ class Pulse:
                 began, *answers.get(process, (None, None)), process.wait, began, began
             )
             old = before.get(process)
-            if old is None or (old.position != new.position and old.work and new.work):
+            is_in_the_same_call = old and new.wait and new.wait["key"] and old.wait == new.wait
+            if old is None or (old.position != new.position and not is_in_the_same_call):
                 continue
             if old.wait == new.wait:
                 new.waiting_since = old.waiting_since

@@ -18,7 +18,11 @@ def fail(cause: str) -> NoReturn:
 def private_cache() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     shared = os.environ.get("RANKDBG_SHARED_DIR")  # set where other nodes cannot see the home folder
-    for folder in (f"{shared or home}/rankdbg", f"/tmp/rankdbg-code-{os.getuid()}", f"/dev/shm/rankdbg-{os.getuid()}"):
+    for folder in (
+        f"{shared or home}/rankdbg",
+        f"/tmp/rankdbg-code-{os.getuid()}",
+        f"/dev/shm/rankdbg-{os.getuid()}",
+    ):
         with contextlib.suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
             info = os.lstat(folder)
