@@ -204,3 +204,21 @@ def test_a_lost_rank_holds_up_no_step_and_gets_its_settings_when_it_is_back():
     job.forget()
     job.do("on_found", lost)
     assert job.orders("assign").keys() == job.orders("settings").keys() == {"r1"}
+
+
+def test_a_stop_does_not_trust_an_old_wait_that_has_no_count():
+    job = Simulation(2)
+    wait = {
+        "op": "init_process_group",
+        "group": "",
+        "peers": "",
+        "key": "",
+        "seq": 0,
+        "called_at": None,
+        "place": None,
+    }
+    job.say("r1", "activity", wait=wait, progress={}, epoch=0)
+    job.stop("r0", 5)
+    assert job.status["phase"] == "gathering"
+    job.say("r1", "activity", wait=wait, progress={}, epoch=1)
+    assert job.status["phase"] == "stopped"

@@ -135,6 +135,8 @@ class Session:
             return
         self.breakpoints.count_hits(stop.breakpoints)
         if self.phase is Phase.RUNNING:
+            if any(rank.wait and not rank.wait["key"] for rank in self.roster.ranks.values()):
+                self._doubt_uncounted_waits()
             self._gather()
         elif self.phase is Phase.STOPPED:
             self._notify("joined", thread=thread.id)
@@ -406,13 +408,17 @@ class Session:
             self._notify("resumed", stepping=phase is Phase.STEPPING)
         self.phase, self._step, self._wants_pause = phase, None, False
         self._was_stepping = phase is Phase.STEPPING
+        self._doubt_uncounted_waits()
+        # Before any thread moves, so that it runs with the breakpoints that the user last saw.
+        self._announce_roles()
+        self._publish_settings()
+
+    def _doubt_uncounted_waits(self) -> None:
+        """Nothing shows when such a wait has ended. In a new epoch, each rank says again where it stands."""
         self.epoch += 1
         for rank in self.roster.ranks.values():
             if rank.wait is not None and not rank.wait["key"]:
                 rank.wait = None
-        # Before any thread moves, so that it runs with the breakpoints that the user last saw.
-        self._announce_roles()
-        self._publish_settings()
 
     def _release(self, threads: Iterable[Thread], order: StepOrder | None = None) -> None:
         threads = list(threads)

@@ -111,10 +111,14 @@ class Passage:
         self._writer.write(os.fsencode(f"exec {shlex.join(command)}\n"))
 
     async def _next_mark(self) -> tuple[str, str]:
-        with contextlib.suppress(OSError):
-            async for line in self._reader:
-                if mark := read_mark(line):
-                    return mark
+        try:
+            with contextlib.suppress(OSError):
+                async for line in self._reader:
+                    if mark := read_mark(line):
+                        return mark
+        except RankdbgError:
+            await asyncio.to_thread(self._complaints.join, 2)  # so that our message comes last
+            raise
         await asyncio.to_thread(self._complaints.join, 2)
         fix = (
             f"Make `ssh {self._place.ssh}` work first."
