@@ -156,6 +156,10 @@ class Agent:
                 when_imported("torch", "Hiding from torch.compile", lambda _: dynamo.never_compile(*codes))
             return self._debugger
 
+    @property
+    def _is_stopped(self) -> bool:
+        return self._debugger is not None and MAIN_THREAD in self._debugger.suspended
+
     def _run(self) -> None:
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
             name.write(AGENT_THREAD)  # so that its work is not taken for the job's
@@ -163,10 +167,10 @@ class Agent:
         while not self._exiting:
             settrace(None)  # the engine sets it for all threads at once
             # While the user steps, a rank that begins to wait must say so at once.
-            is_stopped = self._debugger is not None and MAIN_THREAD in self._debugger.suspended
-            interval = _TICK_SECONDS_WHILE_PAUSED if clock.is_paused and not is_stopped else _TICK_SECONDS
+            is_hurried = clock.is_paused and not self._is_stopped
+            interval = _TICK_SECONDS_WHILE_PAUSED if is_hurried else _TICK_SECONDS
             self._receive(interval)
-            if time.monotonic() >= next_tick or interval == _TICK_SECONDS_WHILE_PAUSED:
+            if time.monotonic() >= next_tick or is_hurried:
                 next_tick = time.monotonic() + interval
                 with self.busy, notes.shielded("Watching this process"):
                     self._tick()
@@ -188,8 +192,7 @@ class Agent:
         self._mind_the_deadlines(unfinished)
         if debugger is not None:
             debugger.tick()
-        is_stopped = debugger is not None and MAIN_THREAD in debugger.suspended
-        if standing.settings is not None and not standing.is_worker and not is_stopped:
+        if standing.settings is not None and not standing.is_worker and not self._is_stopped:
             report = standing.activity.sample(unfinished)
             if report is not None:
                 standing.send({**report, "epoch": standing.settings["epoch"]})
@@ -204,17 +207,16 @@ class Agent:
 
     def _answer_at_once(self, request: Message) -> None:
         """These run none of the job's code, and need none of the modules that look at values."""
-        from rankdbg.agent import evidence
-
         method, params = request["method"], request["params"]
-        if method == "stack":
-            result: object = [
-                entry.describe() for entry in self.debugger().stack(request["thread"], **params)
-            ]
-        else:
-            result = evidence.gather(**params) if method == "evidence" else evidence.position()
+        result: object = None
         if method == "ping":
             self.standing.activity.report_again()
+        elif method == "stack":
+            result = [entry.describe() for entry in self.debugger().stack(request["thread"], **params)]
+        else:
+            from rankdbg.agent import evidence
+
+            result = evidence.gather(**params) if method == "evidence" else evidence.position()
         self.standing.send({"type": "reply", "id": request["id"], "result": result})
 
     def _handle(self, message: Message) -> None:

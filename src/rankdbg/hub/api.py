@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import shlex
 from itertools import count
@@ -16,6 +15,7 @@ from rankdbg.hub import silence
 from rankdbg.hub.hub import Hub
 from rankdbg.hub.questions import Answer
 from rankdbg.wire import ranksets
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message
 from rankdbg.wire.link import Link
 from rankdbg.wire.messages import BreakpointSpec, StepOrder
@@ -58,13 +58,11 @@ class Api:
         self._number = next(_front_end_numbers)
 
     async def serve(self) -> None:
-        calls: set[asyncio.Task[None]] = set()
+        calls = Chores()
         self._hub.front_ends.add(self._link)
         try:
             async for request in self._link:
-                call = asyncio.create_task(self._answer(request))
-                calls.add(call)
-                call.add_done_callback(calls.discard)
+                calls.start(self._answer(request))
         finally:
             self._hub.front_ends.discard(self._link)
             self._link.close()

@@ -13,7 +13,7 @@ from rankdbg.core.model import Process
 from rankdbg.core.session import Phase
 from rankdbg.hub import snapshots
 from rankdbg.hub.pulse import Pulse
-from rankdbg.relay.chores import Chores
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message
 from rankdbg.wire.snapshots import FORMAT, Finding, Report, Snapshot
 

@@ -18,6 +18,7 @@ from rankdbg.hub.client import Client
 from rankdbg.prompt import editing, keyboard
 from rankdbg.prompt.screen import Screen
 from rankdbg.wire import ranksets
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message
 
 _SECOND_CONTROL_C_SECONDS = 3.0
@@ -39,7 +40,7 @@ class Prompt:
         self._group = ""
         self._line_to_repeat = ""
         self._idle_control_c_at = 0.0
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
 
     async def run(self) -> None:
         """Returns when the job has ended or the user has left."""
@@ -142,6 +143,4 @@ class Prompt:
             with contextlib.suppress(RankdbgError):
                 await chore
 
-        task = asyncio.create_task(run())
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._chores.start(run())

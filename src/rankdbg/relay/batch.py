@@ -10,7 +10,7 @@ import time
 from typing import Awaitable, Callable
 
 from rankdbg.relay import slurm, tree
-from rankdbg.relay.chores import Chores
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message
 
 _LOG_SECONDS = 0.2

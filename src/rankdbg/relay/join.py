@@ -10,9 +10,9 @@ import tempfile
 
 from rankdbg.errors import RankdbgError
 from rankdbg.relay import injection, tickets, tree
-from rankdbg.relay.chores import Chores
 from rankdbg.relay.command import Command
 from rankdbg.relay.node import Node
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.processes import first_environment
 
 

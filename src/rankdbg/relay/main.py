@@ -14,13 +14,13 @@ import time
 
 from rankdbg.relay import files, injection, outside, shared, tree
 from rankdbg.relay.batch import Batch
-from rankdbg.relay.chores import Chores
 from rankdbg.relay.command import CannotStartError, Command
 from rankdbg.relay.nodes import Nodes
 from rankdbg.relay.streams import Streams
 from rankdbg.relay.switchboard import Switchboard
 from rankdbg.relay.terminal import JobTerminal, open_with_a_keeper
 from rankdbg.wire import pump
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
 from rankdbg.wire.processes import helper

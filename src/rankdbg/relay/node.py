@@ -11,9 +11,9 @@ import time
 
 from rankdbg.errors import RankdbgError
 from rankdbg.relay import outside, shared, tickets, tree
-from rankdbg.relay.chores import Chores
 from rankdbg.relay.switchboard import Switchboard
 from rankdbg.relay.tickets import Ticket, UnreachableError
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message
 from rankdbg.wire.link import Link
 from rankdbg.wire.processes import helper

@@ -11,7 +11,7 @@ from typing import Awaitable, Callable
 
 from rankdbg import __version__
 from rankdbg.relay import shared, slurm, tickets, tree
-from rankdbg.relay.chores import Chores
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import MAX_MESSAGE_BYTES, Message
 from rankdbg.wire.link import Link
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Awaitable, Callable
 
 from rankdbg.relay import outside, tree, vitals
-from rankdbg.relay.chores import Chores
+from rankdbg.wire.chores import Chores
 from rankdbg.wire.framing import Message, encode
 from rankdbg.wire.link import Link
 from rankdbg.wire.processes import peer_of
