@@ -167,6 +167,27 @@ def test_a_job_that_was_attached_to_runs_on(box):
     assert job.exit_status == run.finish().status == 143
 
 
+def test_leaving_does_not_end_a_pause_of_somebody_elses(box):
+    with sync.launch(LaunchSpec(["python", box.write(LOOP).path], stop_on_entry=True)) as owner:
+        owner.wait_for_stop(PATIENCE)
+        with sync.attach(owner.id) as visitor:
+            visitor.resume()
+            visitor.pause(timeout=PATIENCE)
+            visitor.resume()
+            owner.status()  # the events before its answer have arrived
+            owner.pause(timeout=PATIENCE)
+        assert owner.status().threads[0].state == "stopped"
+
+
+def test_the_source_is_the_one_that_runs(box):
+    program = box.write(LOOP)
+    with sync.launch(LaunchSpec(["python", program.path], breakpoints=[f"{program}:4"])) as job:
+        place = job.wait_for_stop(PATIENCE).focused.place
+        job.evaluate("1")
+        program.path.write_text("# edited")
+        assert job.source(place.file, revision=place.revision).strip() == LOOP
+
+
 def test_a_job_without_rankdbg_is_inspected_from_outside(box):
     run = box.spawn(["python", box.write(LOOP)])
     run.stdout.wait_for("up")

@@ -59,6 +59,12 @@ def value_groups(answers: Sequence[Answer[Value | None]]) -> list[RankGroup[str]
     return [group_of(group, *said(group[0])) for group in merged(answers, said)]
 
 
+def check_may_end(job: JobSummary) -> None:
+    """For a job that was started without us, `terminate` ends only the session."""
+    if job.get("guest_of"):
+        raise UsageError("rankdbg has not started that job, and does not end it.", "Use `kill` or `scancel`.")
+
+
 class Client:
     def __init__(self, link: Link[HubToClient, calls.CallMessage]) -> None:
         self.listeners: list[Callable[[Event], None]] = []
@@ -390,6 +396,7 @@ class Client:
             self._halted.set()
         elif event["event"] == "resumed":
             self._halted.clear()
+            self._has_paused &= event["stepping"]  # the next stop may be somebody else's
         if event["event"] == "exited":
             self.exit_status = event["code"]
             self.ended.set()

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from rankdbg.api.client import Client, value_groups
+from rankdbg.api.client import Client, check_may_end, value_groups
 from rankdbg.api.deadline import deadline
 from rankdbg.api.results import (
     Breakpoint,
@@ -65,7 +65,7 @@ class Job:
 
     @property
     def exit_status(self) -> int | None:
-        """As `rankdbg run` gives it. None while the job runs, and if its hub was lost."""
+        """As `rankdbg run` gives it. None while the job runs, if its hub was lost, and with a `pid`."""
         return self._client.exit_status
 
     @property
@@ -158,10 +158,10 @@ class Job:
             groups.append(group_of(rows, frames, first.error, first.code))
         return groups
 
-    async def source(self, file: str, *, timeout: float | None = None) -> str:
-        """The text of a file that a `Location` names, also if the job is on another host."""
+    async def source(self, file: str, *, revision: int | None = None, timeout: float | None = None) -> str:
+        """The text that the job runs, for a `Location`'s file and revision, whatever was saved since."""
         with deadline(timeout, file):
-            return await self._client.source(file)
+            return await self._client.running_source(file, revision)
 
     async def evaluate(
         self, source: str, *, level: int = 0, all_ranks: bool = False, timeout: float | None = None
@@ -199,8 +199,10 @@ class Job:
             return await self._diagnose()
 
     async def terminate(self, *, timeout: float | None = None) -> None:
-        """End the job, with every process that it started."""
+        """End the job, with every process that it started. One that rankdbg has not started is refused."""
         with deadline(timeout, f"job {self.id} to end"):
+            with contextlib.suppress(JobEndedError):
+                check_may_end(await self._client.describe())
             await self._client.terminate()
             await self._client.ended.wait()
             await self._wind_up()

@@ -36,6 +36,10 @@ class Session:
         self._has_a_finding = asyncio.Event()  # since the job was last let run
         self._listening = asyncio.create_task(self._listen())
 
+    @property
+    def has_ended(self) -> bool:
+        return self.job.exit_status is not None or self._listening.done()
+
     async def close(self) -> None:
         try:
             await self.job.close()
@@ -76,12 +80,10 @@ class Session:
     async def answer(self, *results: str) -> str:
         job, status = self.job, await self.job.status()
         await asyncio.sleep(0)  # for the events that came with it
-        if job.exit_status is not None or self._listening.done():
-            state, places, following = (
-                f"has ended, with status {job.exit_status}",
-                [],
-                "`why`, or `run` it again",
-            )
+        if self.has_ended:
+            known = "an unknown status" if job.exit_status is None else f"status {job.exit_status}"
+            state, places = f"has ended, with {known}", []
+            following = "`why`, or `run` it again" if self.is_ours else "`list_jobs` or `run`"
         elif job.is_stopped:
             state, places = "is stopped", [answers.places(status), await self._source_at(status)]
             step = "" if any(each.fatal for each in status.threads) else "`step`, "
@@ -110,9 +112,9 @@ class Session:
         self._awaited = []
 
     async def _source_at(self, status: JobStatus) -> str:
-        place = status.focused and status.focused.place
-        with contextlib.suppress(RankdbgError):
-            return answers.excerpt(await self.job.source(place.file), place.line) if place else ""
+        if place := status.focused and status.focused.place:
+            with contextlib.suppress(RankdbgError):
+                return answers.excerpt(await self.job.source(place.file, revision=place.revision), place.line)
         return ""
 
     def _new_output(self) -> str:

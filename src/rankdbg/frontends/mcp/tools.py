@@ -188,7 +188,7 @@ class Tools:
         return f"Job {session.job.id} {'has ended' if session.is_ours or even_if_attached else 'runs on'}."
 
     def _session(self, job: str) -> Session:
-        live = [name for name, each in self._sessions.items() if each.job.exit_status is None]
+        live = [name for name, each in self._sessions.items() if not each.has_ended]
         names = [job] if job else live or [self._latest]
         if len(names) == 1 and names[0] in self._sessions:
             return self._sessions[names[0]]
