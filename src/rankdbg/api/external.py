@@ -71,20 +71,14 @@ def _running_parts_of(job: str) -> list[slurm.Record]:
     records = slurm.parse(output)
     if len(records) == 1 and records[0].get("HetJobOffset", "0") != "0":  # named by its plain number
         return _running_parts_of(records[0]["HetJobId"])
+    running = [each for each in records if each["JobState"] == "RUNNING"]
     named = _named(job, records)
-    if running := [each for each in named if each["JobState"] == "RUNNING"]:
-        return (
-            running
-            if "HetJobId" not in running[0]
-            else [each for each in records if each["JobState"] == "RUNNING"]
-        )
-    cause = (
-        f"it is {named[0]['JobState'].lower()}"
-        if named
-        else "it has no such part"
-        if records
-        else output.strip()
-    )
+    if wanted := [each for each in named if each["JobState"] == "RUNNING"]:
+        return running if "HetJobId" in wanted[0] else wanted
+    if named:
+        cause = f"it is {named[0]['JobState'].lower()}"
+    else:
+        cause = "it has no such part" if records else output.strip()
     raise UsageError(f"Slurm job {job} is not running: {cause}.", fix, code="not-found")
 
 

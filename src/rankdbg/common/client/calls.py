@@ -208,9 +208,7 @@ DESCRIBE: HubCall[NoParams, JobSummary] = HubCall("describe", is_stable=True)
 WHY: HubCall[NoParams, Report] = HubCall("why", is_stable=True)
 TERMINATE: HubCall[NoParams, None] = HubCall("terminate", is_stable=True)
 
-ATTACH: HubCall[float | None, None] = HubCall(
-    "attach"
-)  # with the seconds for which ranks may gather at a stop
+ATTACH: HubCall[float | None, None] = HubCall("attach")  # with the seconds of --gather
 DETACH: HubCall[NoParams, None] = HubCall("detach")
 CONFIGURE: HubCall[Configuration, None] = HubCall("configure")
 TOUCH: HubCall[NoParams, None] = HubCall("touch")

@@ -52,7 +52,7 @@ def rendezvous_of(init_method: str | None, store: object, environment: Mapping[s
     """A port, or a file. Not the address, since each host may have its own name for that."""
     if store is not None:
         return str(getattr(store, "port", ""))
-    scheme, _, place = (init_method or "env://").partition("?")[0].partition("://")
+    scheme, place = _split(init_method)
     if scheme == "env":
         return environment.get("MASTER_PORT", "")
     return place.rpartition(":")[2].strip("/") if scheme == "tcp" else place
@@ -60,10 +60,14 @@ def rendezvous_of(init_method: str | None, store: object, environment: Mapping[s
 
 def address_of(init_method: str | None, environment: Mapping[str, str]) -> str:
     """The rendezvous with its host. Empty if that is a loopback name, which means another on each host."""
-    scheme, _, place = (init_method or "env://").partition("?")[0].partition("://")
+    scheme, place = _split(init_method)
     if scheme == "env" and "MASTER_ADDR" in environment:
         place = f"{environment['MASTER_ADDR']}:{environment.get('MASTER_PORT', '')}"
     return "" if place.startswith(("localhost", "127.", "0.0.0.0", "::1", "[::1]")) else place
+
+
+def _split(init_method: str | None) -> tuple[str, str]:
+    return (init_method or "env://").partition("?")[0].partition("://")[::2]
 
 
 def _is_slurms_shell(environment: Mapping[str, str]) -> bool:

@@ -15,10 +15,8 @@ _GLOO_HAS_FAILED = re.compile(  # in XLA's words
 
 def means_a_peer_has_gone(error: str) -> bool:
     """Not an OSError with the same words, which is about a socket of the program's own."""
-    if error.startswith(("JaxRuntimeError", "XlaRuntimeError", "ValueError")) and _GLOO_HAS_FAILED.search(
-        error
-    ):
-        return True
+    if error.startswith(("JaxRuntimeError", "XlaRuntimeError", "ValueError")):
+        return _GLOO_HAS_FAILED.search(error) is not None
     is_torchs = error.startswith(("RuntimeError", "Dist", "Comm"))
     return is_torchs and (_PEER_HAS_GONE.search(error) is not None or "Broken pipe" in error)
 

@@ -43,15 +43,10 @@ def secret_arguments(words: list[str]) -> dict[int, str]:
 
 
 def without_secrets(words: list[str]) -> list[str]:
-    places = secret_arguments(words)
-    return [
-        word
-        if place not in places
-        else f"{places[place]}={HIDDEN}"
-        if word.startswith(f"{places[place]}=")
-        else HIDDEN
-        for place, word in enumerate(words)
-    ]
+    shown = list(words)
+    for place, name in secret_arguments(words).items():
+        shown[place] = f"{name}={HIDDEN}" if words[place].startswith(f"{name}=") else HIDDEN
+    return shown
 
 
 def scrub(text: str, environment: Mapping[str, str]) -> str:

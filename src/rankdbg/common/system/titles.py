@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
+from rankdbg.common.system.processes import stat_fields
+
 _ARGUMENTS_FIELD = 45  # of /proc/PID/stat, counted from after the name
 
 
@@ -13,9 +15,7 @@ def set_title(role: str, purpose: str) -> None:
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(f"rankdbg-{role}")
     with contextlib.suppress(OSError, ValueError):
-        with open("/proc/self/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-        start, end = map(int, fields[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2])
+        start, end = map(int, stat_fields()[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2])
         title = os.fsencode(f"rankdbg-{role}: {purpose}")[: end - start - 1]
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
             memory.seek(start)
