@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import shutil
+import signal
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -11,6 +13,7 @@ from mcp import Client, StdioServerParameters
 from rankdbg.api import JobStatus, Location, RankGroup, ThreadStatus
 from rankdbg.frontends.mcp import answers
 from support.lab import until
+from support.parts import title_of
 from support.sandbox import PATIENCE, RANKDBG, TESTS, plain_ranks, torchrun, values
 
 
@@ -111,6 +114,24 @@ def test_a_wait_is_taken_up_and_the_job_is_stepped(box):
             assert "blocks.1.norm" in await call("diff", first=f"{stored}/one", second=f"{stored}/epsilon")
 
     asyncio.run(session())
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("number", [None, signal.SIGTERM, signal.SIGKILL])
+def test_a_job_that_it_has_started_ends_with_it(box, number):
+    # Like torchrun's ranks, it is out of reach of a signal to its launcher's group.
+    job = box.write("import signal\nsignal.pause()  # @wait")
+    command = ["setsid", "--fork", "--wait", "python", str(job)]
+
+    async def session():
+        async with agent_in(box) as call:
+            assert "stopped" in await call("run", command=command, stop_at=job.at("wait"))
+            if number:
+                (server,) = (each for each in box.processes() if title_of(each).endswith("rankdbg mcp"))
+                os.killpg(server.pid, number)
+
+    asyncio.run(session())
+    until(lambda: not box.processes())
 
 
 def test_a_job_that_it_has_attached_to_runs_on(box):

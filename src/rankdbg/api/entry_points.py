@@ -26,19 +26,25 @@ async def launch(
     *,
     stdout: OpenFile | None = None,
     stderr: OpenFile | None = None,
+    ends_with_caller: bool = False,
     timeout: float | None = None,
 ) -> Job:
     """Start a job under the debugger. Closing it ends it.
 
     It reads no input, and writes to the given files, or else where this process does. Its hub is a part of
     this event loop, so a call that blocks the loop holds up the job's stops and the watch for hangs.
+
+    If this process dies without closing the job, the job runs on without the debugger. With
+    `ends_with_caller`, a job on this machine is ended instead, even after a SIGKILL.
     """
     from rankdbg.api.launched import LaunchedJob
 
     out, err = (None if file is None else file.fileno() for file in (stdout, stderr))
-    stdio = Stdio(subprocess.DEVNULL, out, err)
+    stdio = Stdio(
+        subprocess.DEVNULL, out, err, is_detached=ends_with_caller
+    )  # to outlast a kill of our group
     with deadline(timeout, "the job to start"):
-        return await LaunchedJob.start(spec, stdio)
+        return await LaunchedJob.start(spec, stdio, ends_with_caller)
 
 
 async def attach(job_id: str | None = None, *, pid: int | None = None, timeout: float | None = None) -> Job:

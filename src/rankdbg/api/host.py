@@ -61,6 +61,7 @@ class JobHost:
         terminal: Terminal | None = None,
         awaits_editor: bool = False,
         starts_detached: bool = False,
+        ends_with_us: bool = False,
     ) -> None:
         if not spec.command or not spec.command[0]:
             raise UsageError("There is no command to run.", 'Give one, such as ["python", "train.py"].')
@@ -75,6 +76,7 @@ class JobHost:
         self._trace = traces.TraceWriter(spec.trace) if spec.trace else None
         self._options.tracing = _tracing_for(spec, self._reference)
         self._starts_detached = starts_detached
+        self._ends_with_us = ends_with_us
         self._has_started = False
         self._missing_script = ""
         self._outcome: JobOutcome | None = None
@@ -158,6 +160,7 @@ class JobHost:
                 "ticket": self._ticket,
                 "py_spy": os.path.join(sysconfig.get_path("scripts"), "py-spy"),
                 "terminal": self._terminal.size() if self._terminal else None,
+                "ends_with_hub": self._ends_with_us,
             },
         )
         self._hub.control.tell_the_link_grace()

@@ -25,9 +25,9 @@ class LaunchedJob(Job):
         self._error = ""
 
     @classmethod
-    async def start(cls, spec: LaunchSpec, stdio: Stdio) -> LaunchedJob:
+    async def start(cls, spec: LaunchSpec, stdio: Stdio, ends_with_us: bool) -> LaunchedJob:
         async with contextlib.AsyncExitStack() as stack:
-            host = await stack.enter_async_context(JobHost(spec, stdio=stdio))
+            host = await stack.enter_async_context(JobHost(spec, stdio=stdio, ends_with_us=ends_with_us))
             client = await stack.enter_async_context(directory.connected(host.folder))
             job = cls(host, client)
             await host.prepare()

@@ -14,7 +14,7 @@ from rankdbg.analysis.diagnosis import diagnose
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats.snapshots import FORMAT, Finding, Line, Measures, Report, Snapshot
 from rankdbg.common.system.files import write_atomically
-from rankdbg.errors import RankdbgError, UsageError
+from rankdbg.errors import UsageError
 
 _IN_A_PAGE = re.compile(r'<script type="application/json" id="report">(.*?)</script>', re.DOTALL)
 _HOW_TO_GET_ONE = "`run --report FILE` writes one."
@@ -65,10 +65,7 @@ def save(report: Report, name: str) -> None:
         text = page.render(report)
     else:
         text = json.dumps(report) + "\n"
-    try:
-        write_atomically(Path(name), text.encode(errors="backslashreplace"))
-    except RankdbgError as error:
-        raise RankdbgError(error.cause) from None
+    write_atomically(Path(name), text.encode(errors="backslashreplace"))
 
 
 def load(name: str) -> Report:

@@ -222,6 +222,7 @@ class Start(TypedDict):
     terminal: tuple[int, int] | None  # the size, if the job is to have one of its own
     ticket: str | None
     py_spy: str
+    ends_with_hub: bool  # once the hub's process has gone, which only a relay on its host can see
 
 
 class ToNode(TypedDict):

@@ -1,4 +1,4 @@
-"""Writes into the user's project without ever leaving half a file."""
+"""Writes without ever leaving half a file."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from pathlib import Path
 from rankdbg.errors import RankdbgError
 
 
+class CannotWriteError(RankdbgError):
+    pass
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """A link stays a link, and a file keeps its mode. One that would not change is not touched."""
     target = Path(os.path.realpath(path))
@@ -18,7 +22,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         if target.exists() and target.read_bytes() == data:
             return
         if target.exists() and not os.access(target, os.W_OK):
-            raise RankdbgError(f"{path} is read-only.", "Make it writable, or use --print.")
+            raise CannotWriteError(f"{path} is read-only.", "Make it writable.")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(draft, "xb") as file:
@@ -31,6 +35,4 @@ def write_atomically(path: Path, data: bytes) -> None:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise RankdbgError(
-            f"Cannot write {path}: {error.strerror}.", "Use --print to see the entries."
-        ) from None
+        raise CannotWriteError(f"Cannot write {path}: {error.strerror}.") from None

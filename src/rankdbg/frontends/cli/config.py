@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from rankdbg.api.spec import target_of
 from rankdbg.common.domain.ranksets import check_rank
+from rankdbg.common.system.files import CannotWriteError
 from rankdbg.dryrun import scripts
 from rankdbg.dryrun.discover import require_runnable
-from rankdbg.errors import UsageError
+from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.frontends.cli.options import RunOptions
 from rankdbg.frontends.ide import plan as plans
 from rankdbg.frontends.ide import pycharm, vscode
@@ -38,6 +42,15 @@ def solo_plan(command: list[str], options: RunOptions, rank: int, size: int) -> 
     return plan
 
 
+@contextlib.contextmanager
+def _offering_to_print() -> Iterator[None]:
+    try:
+        yield
+    except CannotWriteError as error:
+        raise RankdbgError(str(error), "With --print, the entries are shown instead.") from None
+
+
+@_offering_to_print()
 def for_vscode(plan: Plan, options: RunOptions, prints: bool, replace: bool) -> None:
     entries = vscode.entries_for(plan, options.listen)
     if prints:
@@ -53,6 +66,7 @@ def for_vscode(plan: Plan, options: RunOptions, prints: bool, replace: bool) -> 
         )
 
 
+@_offering_to_print()
 def for_pycharm(plan: Plan, options: RunOptions, prints: bool, replace: bool) -> None:
     configurations = pycharm.configurations_for(plan, options.listen)
     if prints:

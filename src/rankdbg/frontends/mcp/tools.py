@@ -75,7 +75,7 @@ class Tools:
         )
         with contextlib.ExitStack() as stack:
             output = stack.enter_context(tempfile.TemporaryFile("a+b"))
-            job = await api.launch(spec, stdout=output, stderr=output)
+            job = await api.launch(spec, stdout=output, stderr=output, ends_with_caller=True)
             stack.pop_all()
         session = self._sessions[job.id] = Session(job, output, env, folder)
         self._latest = job.id

@@ -30,7 +30,7 @@ from rankdbg.common.system import pump
 from rankdbg.common.system.faults import faults, guard, keep_locally
 from rankdbg.common.system.link import HubLink
 from rankdbg.common.system.processes import helper, is_stopped, peer_of
-from rankdbg.common.system.signals import ASK_TO_END, PASSED_ON, stop_waking_the_loop
+from rankdbg.common.system.signals import ASK_TO_END, PASSED_ON, SECONDS_TO_END, stop_waking_the_loop
 from rankdbg.common.system.tasks import BackgroundTasks, report_loop_faults
 from rankdbg.common.system.titles import set_title
 from rankdbg.node.command import injection, tree, unreached, witness
@@ -262,6 +262,8 @@ class Relay:
                 self._is_hub_stopped = now
                 self._agents.on_hub_stopped(now)
                 self._nodes.on_hub_stopped(now)
+            if self._start["ends_with_hub"] and pid is not None and tree.has_ended(pid):
+                self._obey({"type": "terminate", "kill": [], "seconds": SECONDS_TO_END})
 
     async def _end(self, message: Terminate) -> None:
         self._gives_up_at = time.monotonic() + message["seconds"] + _SECONDS_FOR_OTHER_HOSTS_TO_END
