@@ -8,9 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rankdbg.api import locations
-from rankdbg.common.domain import ranksets
+from rankdbg.common.domain import hit_counts, ranksets
 from rankdbg.common.formats import crash_buffer, recording, redaction
-from rankdbg.common.protocol import hit_counts
 from rankdbg.common.protocol.framing import Decoder, ProtocolError
 from rankdbg.dryrun import inert
 from rankdbg.errors import UsageError

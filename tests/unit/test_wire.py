@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankdbg.common.domain import ranksets
-from rankdbg.common.protocol import hit_counts
+from rankdbg.common.domain import hit_counts, ranksets
 from rankdbg.common.protocol.framing import Decoder, ProtocolError, encode
 
 

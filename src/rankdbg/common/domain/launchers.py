@@ -42,7 +42,7 @@ _SUBMITITS_CONTROLLER = "submitit.local._local"
 
 # Patterns are compiled on first use, since every process of a job loads this.
 PYTHON_NAME = r"python[\d.]*t?"
-_MODULE_OR_CODE = r"(?s)-[bBdEiIOPqRsSuvx]*[mc](.*)"
+_MODULE_OR_CODE = r"(?s)(-[bBdEiIOPqRsSuvx]*[mc])(.*)"
 
 
 def find(program: str) -> LauncherKind | None:
@@ -77,17 +77,23 @@ def is_python(word: str) -> bool:
     return re.fullmatch(PYTHON_NAME, _name_of(word)) is not None
 
 
-def program_in(arguments: list[str]) -> str:
-    """What a Python's command line runs: a script's path, a module's name, or the text given to -c."""
+def split_python(arguments: list[str]) -> tuple[list[str], str]:
+    """A Python's own options, and what it runs: a script's path, a module's name, or the text given to -c."""
+    options: list[str] = []
     words = iter(arguments[1:])
     for word in words:
         if match := re.fullmatch(_MODULE_OR_CODE, word):
-            return match[1] or next(words, "")
+            return [*options, match[1]], match[2] or next(words, "")
+        if not word.startswith("-"):
+            return options, word
+        options.append(word)
         if word in ("-W", "-X"):
             next(words, "")
-        elif not word.startswith("-"):
-            return word
-    return ""
+    return options, ""
+
+
+def program_in(arguments: list[str]) -> str:
+    return split_python(arguments)[1]
 
 
 def _name_of(path: str) -> str:

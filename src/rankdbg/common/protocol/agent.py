@@ -55,7 +55,7 @@ class BecameHelper(TypedDict):
     is_listed: bool  # else it is seen only while it is stopped
 
 
-class RankThread(TypedDict):
+class RankMoved(TypedDict):
     """For the relay, which looks at the rank from outside: its thread is no longer the main one."""
 
     type: Literal["rank-thread"]
@@ -344,7 +344,7 @@ AgentToHub = Union[
     Declare,
     BecameLauncher,
     BecameHelper,
-    RankThread,
+    RankMoved,
     WorldName,
     Cancelling,
     Cell,

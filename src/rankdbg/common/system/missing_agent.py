@@ -19,6 +19,7 @@ from rankdbg.common.protocol.messages import (
 from rankdbg.common.system import paths
 
 _IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqRsuvx]*[EIS]\w*")
+_RUNS_CODE = re.compile(r"-[bBdEiIOPqRsSuvx]*c")
 _TOO_OLD = re.compile(r"python(2[\d.]*|3\.[0-7])")
 _SIGNS_OF_A_JOB = (RELAY_VARIABLE, *(prefix + JOB_VARIABLE for prefix in CARRIED_PREFIXES))
 _LONGEST_VALUE = 80
@@ -29,37 +30,26 @@ def why_no_agent(arguments: list[str], environment: Mapping[str, str], process: 
 
     `process` is its folder in /proc, if it still runs on this host.
     """
-    if len(arguments) < 2 or not launchers.is_python(arguments[0]) or "-c" in _options_in(arguments):
+    if len(arguments) < 2 or not launchers.is_python(arguments[0]):
+        return None
+    options, _ = launchers.split_python(arguments)
+    if any(map(_RUNS_CODE.fullmatch, options)):
         return None
     if process and environment.get(CONTAINER_VARIABLE) != os.environ.get(CONTAINER_VARIABLE):
         return None  # it has a relay of its own, though Podman and Apptainer leave it in our sight
     cause = (
-        _in_the_program(arguments, process)
+        _in_the_program(options, process)
         or _in_the_variables(environment)
         or (process and _in_the_files(environment["PYTHONPATH"], process))
     )
     return f"{arguments[0]} runs without the debugger: {cause}" if cause else None
 
 
-def _options_in(arguments: list[str]) -> list[str]:
-    """Python's own, up to and with -c or -m."""
-    options, words = [], iter(arguments[1:])
-    for word in words:
-        if not word.startswith("-"):
-            break
-        options.append(word)
-        if word in ("-W", "-X"):
-            next(words, "")
-        elif word[:2] in ("-c", "-m"):
-            break
-    return options
-
-
-def _in_the_program(arguments: list[str], process: str) -> str | None:
+def _in_the_program(options: list[str], process: str) -> str | None:
     with contextlib.suppress(OSError):
         if process and _TOO_OLD.fullmatch(name := os.path.basename(os.readlink(f"{process}/exe"))):
             return f"it is {name}, which is too old. Use Python 3.8 or newer."
-    flag = next(filter(_IGNORES_PYTHONPATH.fullmatch, _options_in(arguments)), None)
+    flag = next(filter(_IGNORES_PYTHONPATH.fullmatch, options), None)
     return flag and f"its {flag} flag keeps the agent out. Leave the flag out."
 
 

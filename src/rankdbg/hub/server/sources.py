@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from types import CodeType
 
-from rankdbg.common.protocol import hit_counts
+from rankdbg.common.domain import hit_counts
 from rankdbg.common.protocol.messages import BreakpointSpec
 from rankdbg.errors import UsageError
 

@@ -6,7 +6,7 @@ import dis
 from types import CodeType, FrameType
 from typing import Any, Dict, Iterator, List, NamedTuple
 
-from rankdbg.common.protocol import hit_counts
+from rankdbg.common.domain import hit_counts
 from rankdbg.common.protocol.messages import BreakpointSpec
 from rankdbg.job.code import variants
 from rankdbg.job.engine import functions
