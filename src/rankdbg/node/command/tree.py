@@ -1,4 +1,4 @@
-"""The processes below this one, read from /proc."""
+"""Reads this host's processes from /proc, and ends those below this one."""
 
 from __future__ import annotations
 
@@ -35,6 +35,10 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
 def read(pid: int) -> Descendant | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
@@ -55,6 +59,13 @@ def has_ended(pid: int) -> bool:
     return (process := read(pid)) is not None and process.has_ended
 
 
+def is_python(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    except OSError:
+        return False
+
+
 def ancestors(pid: int) -> Iterator[int]:
     while (process := read(pid)) is not None and process.parent > 1:
         pid = process.parent
@@ -64,8 +75,8 @@ def ancestors(pid: int) -> Iterator[int]:
 def descendants(roots: Iterable[int] | None = None) -> list[Descendant]:
     """Ours, or else the given processes with theirs. A gateway is left out, since it must outlast them."""
     children: dict[int, list[Descendant]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdecimal() and (process := read(int(name))) is not None and process.name != _GATEWAY:
+    for process in map(read, all_pids()):
+        if process is not None and process.name != _GATEWAY:
             children.setdefault(process.parent, []).append(process)
     found = children.pop(os.getpid(), []) if roots is None else list(filter(None, map(read, roots)))
     for process in found:
@@ -137,12 +148,20 @@ def _warn(pid: int) -> None:
 
 def launch_details(pid: int) -> tuple[list[str], dict[str, str]]:
     """A process's arguments and its environment at the start. Both are empty if it cannot be read."""
-
-    def words(name: str) -> list[str]:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
-
     try:
-        return words("cmdline"), dict(entry.partition("=")[::2] for entry in words("environ"))
+        return _words(pid, "cmdline"), dict(entry.partition("=")[::2] for entry in _words(pid, "environ"))
     except OSError:
         return [], {}
+
+
+def arguments_of(pid: int) -> list[str]:
+    """Unlike its environment, those of another user's process can be read."""
+    try:
+        return _words(pid, "cmdline")
+    except OSError:
+        return []
+
+
+def _words(pid: int, name: str) -> list[str]:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]

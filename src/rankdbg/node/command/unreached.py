@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 from typing import Awaitable, Callable, Mapping, Sequence
 
@@ -67,11 +66,4 @@ async def watch(command: Sequence[str], to_hub: Callable[[MissedPython], Awaitab
         said |= found
         await asyncio.sleep(delay)
         suspects = (each.pid for each in tree.descendants() if each.name.startswith((*TOOLS, "sudo", "doas")))
-        found = {note_for(_arguments_of(pid), tree.launch_details(pid)[1]) for pid in suspects}
-
-
-def _arguments_of(pid: int) -> list[str]:
-    """Unlike its environment, those of root's process can be read."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        return os.fsdecode(file.read()).split("\0")[:-1]
-    return []
+        found = {note_for(tree.arguments_of(pid), tree.launch_details(pid)[1]) for pid in suspects}

@@ -85,7 +85,7 @@ class ContainerRelay(node.NodeRelay):
         )
         self._files = ContainerFiles(mounts, self._send)
         for pid in self.agents.pids:
-            self._files.on_process(pid, launchers.program_in(tree.launch_details(pid)[0]))
+            self._files.on_process(pid, launchers.program_in(tree.arguments_of(pid)))
         return link
 
     def on_signal(self, name: str) -> None:
@@ -94,7 +94,7 @@ class ContainerRelay(node.NodeRelay):
 
     def processes(self) -> list[tree.Descendant]:
         """The job's. Under `docker exec` or Apptainer, others are in sight too."""
-        pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())
+        pids = tree.all_pids()
         marked = [pid for pid in pids if tree.launch_details(pid)[1].get(CONTAINER_VARIABLE) == self._token]
         return [
             each for each in tree.descendants([*marked, *self.agents.pids]) if each.name != "rankdbg-relay"

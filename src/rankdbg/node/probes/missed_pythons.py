@@ -8,9 +8,9 @@ import signal
 from itertools import chain
 from typing import AsyncIterator, Callable
 
-from rankdbg.common.domain import launchers
 from rankdbg.common.protocol.messages import CARRIED_PREFIXES, JOB_VARIABLE
 from rankdbg.common.system.missing_agent import why_no_agent
+from rankdbg.common.system.processes import stat_fields
 from rankdbg.common.system.signals import ignore_the_jobs_signals
 from rankdbg.common.system.titles import set_title
 from rankdbg.node.command import tree
@@ -32,7 +32,7 @@ def marked(variable: str) -> list[int]:
         environment = tree.launch_details(pid)[1]
         return any(environment.get(prefix + name) == value for prefix in CARRIED_PREFIXES)
 
-    pythons = filter(_is_python, (int(name) for name in os.listdir("/proc") if name.isdecimal()))
+    pythons = filter(tree.is_python, tree.all_pids())
     return [pid for pid in pythons if any(map(has_it, chain([pid], tree.ancestors(pid))))]
 
 
@@ -49,7 +49,7 @@ async def causes(candidates: Callable[[], list[int]]) -> AsyncIterator[str]:
     for delay in tree.ever_longer_delays():
         # Two looks, since a Python that has only just started has no agent yet.
         absent = {
-            pid for pid in candidates() if _is_python(pid) and _has_started(pid) and not _has_agent(pid)
+            pid for pid in candidates() if tree.is_python(pid) and _has_started(pid) and not _has_agent(pid)
         }
         for pid in absent & suspects:
             cause = why_no_agent(*tree.launch_details(pid), process=f"/proc/{pid}")
@@ -60,18 +60,10 @@ async def causes(candidates: Callable[[], list[int]]) -> AsyncIterator[str]:
         suspects = absent
 
 
-def _is_python(pid: int) -> bool:
-    try:
-        return launchers.is_python(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return False
-
-
 def _has_started(pid: int) -> bool:
     """On a loaded host or a slow disk, time alone does not say so."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+        fields = stat_fields(pid)
         return fields[0] == b"S" or int(fields[11]) > _SECONDS_OF_A_START * os.sysconf("SC_CLK_TCK")
     except (OSError, IndexError):
         return False

@@ -18,7 +18,7 @@ def users_of(paths: list[str]) -> list[FileUser]:
     """As far as this user may see them."""
     found = [
         (process, path, details)
-        for pid in map(int, filter(str.isdecimal, os.listdir("/proc")))
+        for pid in tree.all_pids()
         for path, details in _opened_by(pid, set(paths))
         if (process := tree.read(pid))
     ][:_MAX_USERS]

@@ -22,9 +22,8 @@ def around(pid: int) -> list[int]:
     """The processes of the job that this one belongs to, or has started."""
     top = pid
     for ancestor in tree.ancestors(pid):
-        if claim_in(tree.launch_details(top)[1]) is None and "multiprocessing" not in " ".join(
-            tree.launch_details(top)[0]
-        ):
+        arguments, environment = tree.launch_details(top)
+        if claim_in(environment) is None and "multiprocessing" not in " ".join(arguments):
             break
         top = ancestor
     return [process.pid for process in tree.descendants([top])]
@@ -32,12 +31,12 @@ def around(pid: int) -> list[int]:
 
 def of_slurm_job(job: str) -> list[int]:
     """`job` is a plain number, or several with commas."""
-    pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-    return [pid for pid in pids if tree.launch_details(pid)[1].get("SLURM_JOB_ID") in job.split(",")]
+    numbers = job.split(",")
+    return [pid for pid in tree.all_pids() if tree.launch_details(pid)[1].get("SLURM_JOB_ID") in numbers]
 
 
 def pythons_among(pids: list[int]) -> list[int]:
-    return [pid for pid in pids if pid != os.getpid() and _is_python(pid) and not _is_ours(pid)]
+    return [pid for pid in pids if pid != os.getpid() and tree.is_python(pid) and not _is_ours(pid)]
 
 
 def look(pids: list[int], py_spy: str | None) -> list[SurveyedProcess]:
@@ -83,13 +82,6 @@ def _is_ours(pid: int) -> bool:
     """A helper, such as a node's relay, which has inherited a rank's variables."""
     process = tree.read(pid)
     return process is not None and process.name.startswith("rankdbg-")
-
-
-def _is_python(pid: int) -> bool:
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
-    except OSError:
-        return False
 
 
 def main(job: str, py_spy: str) -> None:

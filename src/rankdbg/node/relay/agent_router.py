@@ -179,7 +179,7 @@ class AgentRouter:
             paths = cast(requests.PathsParams, request["params"])["paths"]
             outcomes = [{"result": open_files.users_of(paths)}] * len(pids)
         elif request["method"] == requests.ARGUMENTS.name:
-            outcomes = [{"result": tree.launch_details(pid)[0]} for pid in pids]
+            outcomes = [{"result": tree.arguments_of(pid)} for pid in pids]
         else:
             is_native = request["method"] == requests.NATIVE_STACKS.name
             outcomes = await asyncio.gather(
