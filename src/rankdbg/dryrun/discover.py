@@ -142,11 +142,11 @@ def _in_a_sandbox(
     if start := result["scheduler"]:
         start = start._replace(environment=_revealed(start.environment))
         raise ScheduledError(start, result["batch_script"], result["first_output"])
-    last_words = " / ".join(result["output"].strip().splitlines()[-2:])
+    last_lines = " / ".join(result["output"].strip().splitlines()[-2:])
     if result["status"] is None:
         ending = "did not come to its end in the sandbox"
     else:
-        ending = f"ended with status {result['status']} in the sandbox" + (last_words and f" ({last_words})")
+        ending = f"ended with status {result['status']} in the sandbox" + (last_lines and f" ({last_lines})")
     if result["status"] != 0 and not result["launches"]:
         raise NotFlatError(f"The script {ending}, before any launch.")
     warnings = [] if result["status"] == 0 else [f"The script {ending}, so later launches may be missing."]

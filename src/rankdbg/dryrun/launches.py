@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Mapping, NamedTuple
 
 from rankdbg.common.domain import launchers
+from rankdbg.dryrun import scripts
 
 _FLAGS = re.compile(r"-(?P<switches>[bBdEhiIOPqRsSuvVx]*)(?:(?P<option>[cmWX])(?P<value>.*))?", re.DOTALL)
 _SHELLS_OWN = re.compile(r"_|SHLVL|PWD|OLDPWD|BASH_FUNC_.*|PYENV_.*|_CE_.*|__?LMOD.*|_ModuleTable.*")
@@ -80,22 +81,14 @@ def with_its_module(launch: Launch) -> Launch:
 
 def _module_behind(script: str) -> str | None:
     """Only if `python -m` would call the same function."""
-    text = _read(script)
+    text = scripts.read(script)
     match = re.search(r"^from ([\w.]+) import (\w+)$", text, re.MULTILINE)
     if match is None or len(text) > _MAX_CONSOLE_SCRIPT_BYTES:
         return None
     prefix = glob.escape(os.path.dirname(os.path.dirname(script)))
     files = glob.glob(f"{prefix}/lib/python*/*-packages/{match[1].replace('.', '/')}.py")
     guard = rf"""^if __name__ == ["']__main__["']:.*\n\s+(sys\.exit\()?{match[2]}\(\)"""
-    return match[1] if any(re.search(guard, _read(file), re.MULTILINE) for file in files) else None
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    return match[1] if any(re.search(guard, scripts.read(file), re.MULTILINE) for file in files) else None
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str], script: str) -> dict[str, str | None]:

@@ -11,12 +11,13 @@ import signal
 import sys
 from typing import NoReturn
 
+from rankdbg.common.system.signals import undo_pythons_ignoring
 from rankdbg.common.system.titles import set_title
 from rankdbg.dryrun import sandbox, scripts, stand_ins, tracing
 from rankdbg.dryrun.messages import DryRunRequest, DryRunResult
 from rankdbg.dryrun.watcher import Watcher
 
-SECONDS = 60
+_SECONDS = 60
 _PR_SET_PDEATHSIG = 1
 
 
@@ -25,7 +26,7 @@ def _become_the_script(command: list[str], environment: dict[str, str], log: int
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        undo_pythons_ignoring()
         sandbox.give_up_privileges()
         tracing.be_traced()
     except OSError as error:
@@ -58,7 +59,7 @@ def _dry_run(request: DryRunRequest) -> DryRunResult:
     if script == 0:
         _become_the_script(request["command"], request["environment"], log, failures)
     os.close(failures)
-    status = tracing.follow(script, watcher.on_program, SECONDS)
+    status = tracing.follow(script, watcher.on_program, _SECONDS)
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)  # in this namespace alone
     if cause := os.read(failure, 1000):

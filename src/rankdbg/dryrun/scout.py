@@ -22,6 +22,7 @@ from rankdbg.common.domain import containers, launchers
 from rankdbg.common.protocol.messages import JOB_VARIABLE
 from rankdbg.common.system import paths
 from rankdbg.common.system.processes import first_environment
+from rankdbg.common.system.signals import undo_pythons_ignoring
 from rankdbg.dryrun import batch, carriers, prefixes, shipping
 from rankdbg.dryrun.discover import DryRun, NoSandboxError, NotFlatError, ScheduledError, discover
 from rankdbg.dryrun.launches import Launch
@@ -273,8 +274,7 @@ def _become(step: _Step) -> None:
         stdin.write(os.fsencode(step.stdin))
         stdin.seek(0)
         os.dup2(stdin.fileno(), 0)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
-        signal.signal(number, signal.SIG_DFL)
+    undo_pythons_ignoring()
     try:
         os.execvp(step.words[0], step.words)
     except OSError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 
-from rankdbg.common.domain import launchers
+from rankdbg.common.domain import containers, launchers
 from rankdbg.dryrun import sandbox
 from rankdbg.dryrun.launches import ProcessStart
 from rankdbg.dryrun.messages import ANY_MODULE, ANY_PYTHON
@@ -14,7 +14,7 @@ _FOLDER = "/dev/rankdbg"
 LOG, INPUT = f"{_FOLDER}/log", f"{_FOLDER}/input"
 _FIRST, _LAST = f"{_FOLDER}/first", f"{_FOLDER}/last"  # on PATH: before the real programs, and behind them
 
-GO_ELSEWHERE = ("ssh", "pdsh", "docker", "podman", "apptainer", "singularity", "tmux", "screen")
+GO_ELSEWHERE = ("ssh", "pdsh", *containers.TOOLS, "tmux", "screen")
 # A failure ends many scripts.
 SUCCEED_AT_ONCE = ("sleep", "pkill", "killall", "scancel", "wget", "curl", "scp", *GO_ELSEWHERE)
 _ASK_THE_CONTROLLER = ("squeue", "sinfo", "sacct", "sacctmgr", "sstat")

@@ -10,6 +10,7 @@ import stat
 import time
 from typing import Callable, Iterator
 
+from rankdbg.common.system.processes import stat_fields
 from rankdbg.dryrun.launches import ProcessStart
 from rankdbg.dryrun.sandbox import libc
 
@@ -69,7 +70,7 @@ class NewProgram:
     def has_settled(self) -> bool:
         """A shell that is still building a pipeline holds both ends of each pipe."""
         is_late = time.monotonic() - self.since > _SETTLING_SECONDS
-        return is_late or all(_stat(pid)[0] in "SZ" for pid in _ancestors(self.pid))
+        return is_late or all(_stat(pid)[0] in b"SZ" for pid in _ancestors(self.pid))
 
 
 def follow(first: int, on_program: Callable[[NewProgram], bool], seconds: float) -> int | None:
@@ -100,22 +101,21 @@ def follow(first: int, on_program: Callable[[NewProgram], bool], seconds: float)
         else:
             is_ours = os.WSTOPSIG(status) in (signal.SIGTRAP, signal.SIGSTOP)
             _ptrace(_CONT, pid, 0, 0 if is_ours else os.WSTOPSIG(status))
-        if pid != 0 or any(_stat(int(name))[0] in "RD" for name in _others()):
+        if pid != 0 or any(_stat(other)[0] in b"RD" for other in _others()):
             moved = time.monotonic()
     return exit_status
 
 
-def _others() -> list[str]:
-    return [name for name in os.listdir("/proc") if name.isdecimal() and name != "1"]
+def _others() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal() and name != "1"]
 
 
-def _stat(pid: int) -> list[str]:
-    """From the third field on: the state, the parent, and so forth."""
-    try:
-        with open(f"/proc/{pid}/stat", errors="replace") as file:
-            return file.read().rpartition(")")[2].split() or ["Z", "0"]
-    except OSError:
-        return ["Z", "0"]
+def _stat(pid: int) -> list[bytes]:
+    """The state, the parent, and so forth. A process that has gone is a zombie with no parent."""
+    with contextlib.suppress(OSError):
+        if fields := stat_fields(pid):
+            return fields
+    return [b"Z", b"0"]
 
 
 def _ancestors(pid: int) -> Iterator[int]:
