@@ -44,9 +44,6 @@ class ApptainerContainer(Container):
     async def mounts(self) -> list[tuple[str, str]]:
         return _mounts_of(self._environment, self._options)
 
-    def why_nothing_joined(self, still_runs: bool) -> str:
-        return f"Nothing was debugged in {self.title}: no Python 3.8 or newer in it has loaded the agent."
-
     async def tidy_up(self, is_in_use: bool) -> None:
         (self._folder.shut if is_in_use else self._folder.remove)()
 

@@ -34,7 +34,7 @@ class Container(abc.ABC):
         return None
 
     def why_nothing_joined(self, still_runs: bool) -> str | None:
-        return None
+        return f"Nothing was debugged in {self.title}: no Python 3.8 or newer in it has loaded the agent."
 
     async def freeze_its_first_process(self, is_noisy: bool) -> None:  # noqa: B027
         """If SIGTERM would not end that. A script would go on to its next line once its ranks are gone."""

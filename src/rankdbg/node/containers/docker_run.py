@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import signal
 import socket
-from typing import Mapping
+from typing import Any, Mapping
 
 from rankdbg.common.domain import launchers
 from rankdbg.errors import RankdbgError
@@ -54,6 +55,11 @@ class NewContainer(Container):
             self._known_id = self._known_id or file.read().strip()
         return self._known_id
 
+    async def _inspect(self) -> Any:
+        """None until the engine has made the container, and once it has removed it."""
+        text = self._id and await self._engine.ask_later("container", "inspect", "--", self._id)
+        return json.loads(text)[0] if text else None
+
     async def open(self, serve: Serve) -> list[str]:
         await asyncio.start_unix_server(serve, sock=self._listener)
         id_file = [f"--cidfile={self._id_file}"] * (self._id_file == self._folder.id_file)
@@ -64,7 +70,7 @@ class NewContainer(Container):
         ]
 
     async def mounts(self) -> list[tuple[str, str]]:
-        binds = binds_of(await self._engine.inspect_later("container", self._id) or {})
+        binds = binds_of(await self._inspect() or {})
         return [each for each in binds if each[1] != MOUNT_POINT]
 
     def status(self) -> asyncio.Future[int | None]:
@@ -106,15 +112,15 @@ class NewContainer(Container):
                 f"To wait, leave out -d. To start one, type `rankdbg run -- {self._engine.name} exec "
                 f"{self._id[:12]} COMMAND`."
             )
-        return f"Nothing was debugged in {self.title}: no Python 3.8 or newer in it has loaded the agent."
+        return super().why_nothing_joined(still_runs)
 
     async def freeze_its_first_process(self, is_noisy: bool) -> None:
-        found = await self._engine.inspect_later("container", self._id)
+        found = await self._inspect()
         if found and (is_noisy or not tree.catches_or_ignores(found["State"]["Pid"], signal.SIGTERM)):
             await self._engine.ask_later("kill", "--signal=STOP", self._id)
 
     async def stop(self, seconds: float) -> bool:
-        found = self._id and await self._engine.inspect_later("container", self._id)
+        found = await self._inspect()
         if not (found and is_running(found)):
             return False
         self._was_stopped = True
@@ -125,7 +131,7 @@ class NewContainer(Container):
         if is_in_use:
             self._folder.shut()
             return
-        found = self._id and await self._engine.inspect_later("container", self._id)
+        found = await self._inspect()
         if found and not (found["HostConfig"]["AutoRemove"] and (self._was_stopped or not is_running(found))):
             self._folder.empty()
             return

@@ -44,10 +44,6 @@ class Engine:
         text = self.ask(kind, "inspect", "--", name)
         return json.loads(text)[0] if text else None
 
-    async def inspect_later(self, kind: str, name: str) -> Any:
-        text = await self.ask_later(kind, "inspect", "--", name)
-        return json.loads(text)[0] if text else None
-
     def pull(self, options: Sequence[str], image: str, is_quiet: bool) -> bool:
         """Progress goes to stderr, as when `run` pulls. Podman may ask a terminal which registry is meant."""
         screen, keyboard = subprocess.DEVNULL if is_quiet else 2, None if os.isatty(0) else subprocess.DEVNULL

@@ -10,11 +10,12 @@ import fcntl
 import os
 import shutil
 import socket
-import stat
 import time
+from pathlib import Path
 
 from rankdbg.common.system import paths
 from rankdbg.errors import RankdbgError
+from rankdbg.node.directory.registry import is_private
 
 MOUNT_POINT = "/.rankdbg"
 LINK = "link"
@@ -118,11 +119,7 @@ def _private_parent() -> str:
         if _is_local(folder) and not {":", ","} & set(folder):  # these would split a mount's option
             with contextlib.suppress(OSError):
                 os.makedirs(folder, 0o700, exist_ok=True)
-                info = os.lstat(folder)
-                is_private = (
-                    stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o077
-                )
-                if is_private and os.access(folder, os.W_OK):
+                if is_private(Path(folder)) and os.access(folder, os.W_OK):
                     return folder
     raise RankdbgError(
         f"Neither {' nor '.join(candidates)} is a private folder on a local disk.",

@@ -246,7 +246,7 @@ async def _until(is_true: Callable[[], bool], seconds: float = math.inf) -> None
 
 
 def start(container: Container, route: Route) -> list[str]:
-    """Returns the options for the user's command, which the caller must then become. None if we fail."""
+    """Returns the options for the user's command, which the caller must then become. Empty if we fail."""
     command, (shim, gateway) = os.getpid(), socket.socketpair()
     if child := os.fork():
         gateway.close()
