@@ -10,8 +10,9 @@ import pytest
 from rankdbg.common.domain.containers import Call, call_of
 from rankdbg.common.system import paths
 from rankdbg.node.command import injection, unreached
-from rankdbg.node.containers import file_names, options, pyxis, variables
+from rankdbg.node.containers import options, pyxis, variables
 from rankdbg.node.containers.engine import Engine
+from rankdbg.node.relay import file_names
 
 HELP = """
 Options:

@@ -14,7 +14,7 @@ from rankdbg.common.domain import launchers
 from rankdbg.errors import RankdbgError
 from rankdbg.node.command import tree, witness
 
-Streams = Sequence[Optional[int]]  # None where the command inherits ours
+_Stdio = Sequence[Optional[int]]  # None where the command inherits ours
 
 # Once the command has ended, these may yet start ranks. Anything else that it left behind is a daemon.
 _STARTERS = ("sh", "bash", "dash", "zsh", *launchers.SCHEDULERS)
@@ -47,7 +47,7 @@ class CommandNotFoundError(CannotStartError):
 
 class JobCommand:
     def __init__(
-        self, words: list[str], environment: Mapping[str, str], streams: Streams = (None, None, None)
+        self, words: list[str], environment: Mapping[str, str], streams: _Stdio = (None, None, None)
     ) -> None:
         loop = asyncio.get_running_loop()
         self.status: asyncio.Future[int] = loop.create_future()
@@ -95,7 +95,7 @@ def status_of(wait_status: int) -> int:
     return 128 + os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
 
 
-def _start(words: list[str], environment: Mapping[str, str], streams: Streams) -> subprocess.Popen[bytes]:
+def _start(words: list[str], environment: Mapping[str, str], streams: _Stdio) -> subprocess.Popen[bytes]:
     stdin, stdout, stderr = streams
 
     def run(arguments: list[str]) -> subprocess.Popen[bytes]:

@@ -24,7 +24,7 @@ from rankdbg.common.system.titles import set_title
 from rankdbg.errors import RankdbgError
 from rankdbg.node.command import tree
 from rankdbg.node.containers.container import Container
-from rankdbg.node.containers.last_words import CrashBuffers, Survivors
+from rankdbg.node.containers.post_mortems import CrashBuffers, Unreported
 from rankdbg.node.containers.route import Route
 from rankdbg.node.relay.dialer import FirstRelayLink
 
@@ -176,16 +176,16 @@ class Gateway:
             if outer is not None:
                 mounts = await self._container.mounts()
                 caller.send({"welcome": True, "mounts": mounts})
-                await self._carry(inner, outer, Survivors(self._crash_buffers, mounts))
+                await self._carry(inner, outer, Unreported(self._crash_buffers, mounts))
         finally:
             self._inner_links.pop(cast(InnerLink, caller), None)
             caller.close()
 
-    async def _carry(self, inner: InnerLink, outer: FirstRelayLink, survivors: Survivors) -> None:
+    async def _carry(self, inner: InnerLink, outer: FirstRelayLink, unreported: Unreported) -> None:
         status = self._container.status()
         inwards = asyncio.ensure_future(self._carry_inwards(inner, outer))
         async for message in inner:
-            survivors.see(message)
+            unreported.see(message)
             if message["type"] == "ended":
                 self._is_emptied = True
                 continue
@@ -195,11 +195,11 @@ class Gateway:
             await outer.drain()
         self._is_emptied = True
         self._has_ranks &= self._is_session_over  # else the relay has ended with them
-        if status is not None and survivors.pids and not inwards.done():
+        if status is not None and unreported.pids and not inwards.done():
             with contextlib.suppress(asyncio.TimeoutError):  # then only the relay has died
                 code = await asyncio.wait_for(asyncio.shield(status), _SECONDS_FOR_THE_STATUS)
-                for farewell in survivors.farewells(code):
-                    outer.send(farewell)
+                for post_mortem in unreported.post_mortems(code):
+                    outer.send(post_mortem)
         await outer.flush_and_close()
         inwards.cancel()
 

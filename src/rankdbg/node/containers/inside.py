@@ -26,10 +26,10 @@ from rankdbg.common.system.tasks import BackgroundTasks
 from rankdbg.common.system.titles import set_title
 from rankdbg.errors import RankdbgError
 from rankdbg.node.command import tree
-from rankdbg.node.containers import file_names, folder
+from rankdbg.node.containers import folder
 from rankdbg.node.containers.files import ContainerFiles
 from rankdbg.node.probes import external_stack
-from rankdbg.node.relay import files, node, shared, tickets
+from rankdbg.node.relay import file_names, files, node, shared, tickets
 from rankdbg.node.relay.dialer import Dialer, FirstRelayLink
 from rankdbg.node.relay.tickets import DialedLink
 

@@ -12,8 +12,7 @@ from rankdbg.common.domain.ray_packages import JOB_CONFIG_VARIABLE, UNREACHABLE,
 from rankdbg.common.protocol.relay import FromAgent, Occupied, RelayToNode, Terminate
 from rankdbg.errors import RankdbgError
 from rankdbg.node.command import tree
-from rankdbg.node.containers import file_names
-from rankdbg.node.relay import files, node, shared, tickets
+from rankdbg.node.relay import file_names, files, node, shared, tickets
 from rankdbg.node.relay.dialer import Dialer, FirstRelayLink
 from rankdbg.node.relay.tickets import UnreachableError
 

@@ -11,18 +11,18 @@ from rankdbg.common.system.processes import peer_of
 from rankdbg.common.system.titles import set_title
 
 
-def main(address: str, role: str = "", last_message: str = "") -> None:
-    """`last_message` is the file that a relay leaves if the job ends while the hub is away."""
+def main(address: str, role: str = "", end_file: str = "") -> None:
+    """`end_file` is what a relay leaves if the job ends while the hub is away."""
     set_title("bridge", "carries a link to a job")
     peer = socket.socket(socket.AF_UNIX)
     try:
         peer.connect("\0" + address[1:] if address.startswith("@") else address)
     except OSError:
-        if os.path.isfile(last_message):
-            with open(last_message, "rb") as file:
+        if os.path.isfile(end_file):
+            with open(end_file, "rb") as file:
                 os.write(1, file.read())
-            os.unlink(last_message)
-        elif last_message:
+            os.unlink(end_file)
+        elif end_file:
             os.write(1, encode({"type": "gone"}))
         return
     if peer_of(peer)[1] == os.geteuid():

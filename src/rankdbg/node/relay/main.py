@@ -91,7 +91,7 @@ class Relay:
             if self._far is not None and isinstance(error, CommandNotFoundError):
                 finished["error"] = error.for_another_host()
         if self._far is not None:
-            self._far.leave_last_words(finished)
+            self._far.save_the_end(finished)
         await self._disconnect_all()
         shutil.rmtree(self._folder, ignore_errors=True)
         await self._to_hub(finished)

@@ -26,14 +26,14 @@ class RemoteHub:
         self.log = os.path.join(spool_folder, f"{job_id}.log")  # the output that it misses
         self.grace = 0.0
         self.session: SessionFacts | None = None
-        self._last_words = os.path.join(spool_folder, f"{job_id}.end")
+        self._end_file = os.path.join(spool_folder, f"{job_id}.end")  # how the job has ended, for its return
         self._started = time.time()
         self._holding: asyncio.Future[None] | None = None
         self._let_go_at: float | None = None
         self._was_heard = False
 
     def reconnect(self) -> Reconnect:
-        bridge = helper("node.relay.bridge", os.path.join(self.folder, "agents"), "uplink", self._last_words)
+        bridge = helper("node.relay.bridge", os.path.join(self.folder, "agents"), "uplink", self._end_file)
         return {"type": "reconnect", "command": bridge, "log": self.log}
 
     def describe(self, has_hub: bool) -> RelayDescription | None:
@@ -59,9 +59,9 @@ class RemoteHub:
         news, self._holding, self._let_go_at = self._news(), None, None
         return news
 
-    def leave_last_words(self, finished: Finished) -> None:
+    def save_the_end(self, finished: Finished) -> None:
         """Also if the hub seems to be there, since a cut takes a while to notice."""
-        with contextlib.suppress(OSError), open(self._last_words, "wb") as file:
+        with contextlib.suppress(OSError), open(self._end_file, "wb") as file:
             file.write(b"".join(map(encode, [*self._news(), finished])))
 
     def keep_a_record_if_unheard(self, status: int) -> None:
@@ -71,7 +71,7 @@ class RemoteHub:
     def on_heard(self) -> None:
         self._was_heard = True
         with contextlib.suppress(OSError):
-            os.unlink(self._last_words)
+            os.unlink(self._end_file)
 
     def _news(self) -> list[UserNote]:
         if self._let_go_at is None:

@@ -1,4 +1,4 @@
-"""A file has one name in a container and another on its host. The hub sees the host's, if there is one."""
+"""A file has one name in a container or on a Ray node, and another for the hub."""
 
 from __future__ import annotations
 

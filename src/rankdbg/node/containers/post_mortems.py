@@ -13,8 +13,8 @@ from rankdbg.common.domain.roots import Roots
 from rankdbg.common.formats import crash_buffer
 from rankdbg.common.protocol.agent import AgentToHub, CrashRecord, PostMortem
 from rankdbg.common.protocol.relay import FromAgent, NodeToRelay
-from rankdbg.node.containers import file_names
 from rankdbg.node.probes import process_stats
+from rankdbg.node.relay import file_names
 
 
 class CrashBuffers:
@@ -41,7 +41,7 @@ class CrashBuffers:
             os.close(self._descriptors.pop(pid))
 
 
-class Survivors:
+class Unreported:
     """The processes of one relay whose end it has not reported."""
 
     def __init__(self, buffers: CrashBuffers, mounts: list[tuple[str, str]]) -> None:
@@ -68,7 +68,7 @@ class Survivors:
         elif message["type"] == "reply":  # so that an old kill is not taken for the cause
             self._oom_kills = process_stats.oom_kills()
 
-    def farewells(self, status: int | None) -> Iterator[FromAgent]:
+    def post_mortems(self, status: int | None) -> Iterator[FromAgent]:
         """`status` is the container's, and so that of its first process."""
         first = None if status is None else status - 128 if status > 128 else status << 8
         for number, pid in self.pids.items():
