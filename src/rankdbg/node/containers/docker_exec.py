@@ -77,20 +77,10 @@ class RunningContainer(Container):
             if each.name in ("--user", "--privileged")
         ]
         same += variables.as_options({name: self._theirs[name] for name in self._theirs.keys() & {"PATH"}})
-        finder, loader = (
-            Path(paths.PYTHON_FINDER).read_text(),
-            Path(__file__).with_name("loader.py").read_text(),
-        )
-        script = [
-            "sh",
-            "-c",
-            finder,
-            "rankdbg",
-            loader,
-            os.path.dirname(self._program) or "/nowhere",
-            *arguments,
-        ]
-        return [*self._engine.command, "exec", "-i", *same, self._inspected["Id"], *script]
+        finder = Path(paths.PYTHON_FINDER).read_text()
+        loader = Path(__file__).with_name("loader.py").read_text()
+        script = ["sh", "-c", finder, "rankdbg", loader, os.path.dirname(self._program) or "/nowhere"]
+        return [*self._engine.command, "exec", "-i", *same, self._inspected["Id"], *script, *arguments]
 
     async def _failure(self, answer: bytes) -> RankdbgError:
         errors = b""

@@ -72,21 +72,22 @@ def _safe_thread(gdb: Any, job: Any) -> Any:
     waiting += [each for each, call in calls if call and call[0] in map(str, sleeps)]
     for thread in waiting or job.threads():
         thread.switch()
-        if waiting or "libpython" in (
-            gdb.solib_name(gdb.newest_frame().pc()) or _file_at(job, gdb.newest_frame().pc())
-        ):
+        if waiting or _is_in_the_interpreter(gdb, job):
             return thread
     return None
 
 
-def _file_at(job: Any, address: int) -> str:
-    """The program itself counts as Python's library."""
+def _is_in_the_interpreter(gdb: Any, job: Any) -> bool:
+    """Whether the selected thread stands in libpython, or in the program itself."""
+    address = gdb.newest_frame().pc()
+    if library := gdb.solib_name(address):
+        return "libpython" in library
     with open(f"/proc/{job.pid}/maps") as maps:
         for line in maps:
             start, stop = (int(each, 16) for each in line.split()[0].split("-"))
             if start <= address < stop and line.rstrip().endswith(os.readlink(f"/proc/{job.pid}/exe")):
-                return "libpython"
-    return ""
+                return True
+    return False
 
 
 def _waits_for(job: Any, thread: Any, semaphore: int) -> bool:

@@ -139,7 +139,7 @@ class AgentRouter:
             agent.thread = message["native_id"]
             return
         if message["type"] in _ABOUT_ITS_ROLE:
-            agent.history[3:] = [*agent.history[3:][-4:], message]
+            agent.history[3:] = [*agent.history[3:][-4:], message]  # the first three, and the last five
         elif message["type"] == "stopped":
             agent.stops[message["thread"]] = message
         elif message["type"] == "running":

@@ -58,19 +58,15 @@ async def _of_local_hub(folder: registry.JobFolder) -> ListedHub | None:
             folder.remove()
             shared.remove(os.path.join(shared.root(), folder.id))
         return None
-    job, bridge = (
-        await _describe(folder.id, link, _DESCRIBE_SECONDS),
-        helper("node.relay.bridge", folder.socket),
-    )
-    return (
-        None if job is None else {"job": job, "socket": str(folder.socket), "route": None, "bridge": bridge}
-    )
+    if (job := await _describe(folder.id, link, _DESCRIBE_SECONDS)) is None:
+        return None
+    bridge = helper("node.relay.bridge", folder.socket)
+    return {"job": job, "socket": str(folder.socket), "route": None, "bridge": bridge}
 
 
 async def _of_batch_job(job_id: str, route: shared.Route) -> ListedHub | None:
-    step = (route["job"], route["node"], route["bridge"])
     try:
-        with slurm.StepTunnel(*step) as tunnel:
+        with slurm.StepTunnel(route["job"], route["node"], route["bridge"]) as tunnel:
             job = await _describe(job_id, await Link.over(tunnel.socket), slurm.STEP_SECONDS)
     except OSError:
         return None  # this host has no srun

@@ -143,8 +143,8 @@ class NodeRelay:
         self._searching.start(look())
 
     def on_signal(self, name: str) -> None:
-        if self._link is not None and self._is_heard and self.agents.has_ranks():
-            self._link.send({"type": "signalled", "name": name})
+        if self.agents.has_ranks():
+            self._send({"type": "signalled", "name": name})
 
     def _say_if_occupied(self) -> None:
         occupancy = self._occupancy()

@@ -56,11 +56,8 @@ def _own_addresses() -> list[str]:
         for _, name in socket.if_nameindex():
             if not name.startswith(("lo", "docker", "podman", "virbr")):  # these mean another host over there
                 with contextlib.suppress(OSError):
-                    found.append(
-                        socket.inet_ntoa(
-                            fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]
-                        )
-                    )
+                    ifreq = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                    found.append(socket.inet_ntoa(ifreq[20:24]))
     return found
 
 

@@ -41,9 +41,7 @@ class Batch:
         self._statuses: dict[JobId, int | None] = {}  # of those that were submitted
         self._known: set[JobId] = set()
         self._logs: dict[str, _Log] = {}  # by path; those that may still grow
-        self._shown: dict[
-            str, int
-        ] = {}  # of the others, which a later task or a requeued one may write again
+        self._shown: dict[str, int] = {}  # of the others, which a later or requeued task may write again
         self._running: dict[JobId, dict[str, str]] = {}  # each task's number, with its nodes
         # What is cancelled while the command runs is the command's affair, so it alone gives the status.
         self._spares_all = True
@@ -173,10 +171,6 @@ class Batch:
                         if slurm.is_over(record):
                             self._shown[path] = self._logs.pop(path).shown
 
-    def pass_on_logs(self) -> None:
-        for path, log in self._logs.items():
-            self._pass_on(path, log, is_complete=False)
-
     def _pass_on(self, path: str, log: _Log, is_complete: bool) -> None:
         """While several tasks run, only whole lines, so that theirs do not run into each other."""
         is_alone = is_complete or sum(map(len, self._running.values())) < 2
@@ -193,7 +187,8 @@ class Batch:
     async def _follow_logs(self) -> None:
         while True:
             await asyncio.sleep(_LOG_SECONDS)
-            self.pass_on_logs()
+            for path, log in self._logs.items():
+                self._pass_on(path, log, is_complete=False)
 
     async def _look_for_allocations(self) -> None:
         """srun and salloc tell only their user which job is theirs. Slurm knows the session that asked."""
@@ -205,13 +200,9 @@ class Batch:
             }
             if askers.keys() - seen:
                 fields = "JobID:30,AllocSID:30,BatchFlag:5"
-                rows = map(
-                    str.split,
-                    (await slurm.ask("squeue", "-h", "-u", str(os.getuid()), "-O", fields)).splitlines(),
-                )
-                ours = [
-                    row[0] for row in rows if row[1:] in ([str(session), "0"] for session in askers.values())
-                ]
+                output = await slurm.ask("squeue", "-h", "-u", str(os.getuid()), "-O", fields)
+                wanted = [[str(session), "0"] for session in askers.values()]
+                ours = [row[0] for row in map(str.split, output.splitlines()) if row[1:] in wanted]
                 for job in ours:
                     self._watch(JobId(job))
                 if ours or delay > 1:

@@ -109,11 +109,7 @@ def _submit(sbatch: str, words: list[str], environment: dict[str, str]) -> int:
     end, script = _script_among(words)
     options = [word for word in words[:end] if word not in ("-Q", "--quiet")]  # they would hide the id
     is_quiet, piped = len(options) < end, None
-    if (
-        script is None
-        and not os.isatty(0)
-        and all(_takes_no_script(each) for each in zip(["", *words], words))
-    ):
+    if script is None and not os.isatty(0) and all(map(_takes_no_script, ["", *words], words)):
         script = piped = sys.stdin.buffer.read()
     environment = _with_the_shims_of_the_nodes(environment, script or os.fsencode(" ".join(words)))
     header = _HEADER.match(script or b"")
@@ -140,8 +136,7 @@ def _submit(sbatch: str, words: list[str], environment: dict[str, str]) -> int:
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
-def _takes_no_script(pair: tuple[str, str]) -> bool:
-    before, word = pair
+def _takes_no_script(before: str, word: str) -> bool:
     if word.startswith(("--wrap", "--help", "--usage", "--version", "/dev/fd/")) or word in ("-h", "-V"):
         return False
     return word.startswith("-") or before.startswith("-")
