@@ -26,7 +26,6 @@ _SECONDS_TO_JOIN = 60
 
 
 class Entered(TypedDict):
-    ranks: int
     failure: Failure | None
 
 
@@ -41,9 +40,10 @@ def enter(pids: list[int], variables: dict[str, str]) -> Entered:
         ) as pool:
             with open(os.path.join(folder, "orders"), "w") as orders:
                 json.dump({"variables": variables, "is_alone": len(candidates) == 1}, orders)
-            return {"ranks": sum(pool.map(lambda pid: _enter(pid, folder), candidates)), "failure": None}
+            list(pool.map(lambda pid: _enter(pid, folder), candidates))
     except RankdbgError as error:
-        return {"ranks": 0, "failure": error.as_failure()}
+        return {"failure": error.as_failure()}
+    return {"failure": None}
 
 
 def _may_be_a_rank(pid: int) -> bool:
@@ -58,8 +58,8 @@ def _may_be_a_rank(pid: int) -> bool:
     return not (is_a_fork and claim_in(environment) is not None)
 
 
-def _enter(pid: int, folder: str) -> bool:
-    """False for a process that turns out to be no rank."""
+def _enter(pid: int, folder: str) -> None:
+    """A process that turns out to be no rank gets no agent."""
     for path in (paths.LATE_START_FILE, folder):
         if not os.path.exists(f"/proc/{pid}/root{path}") or os.stat(f"/proc/{pid}").st_uid != os.getuid():
             raise RankdbgError(
@@ -78,10 +78,8 @@ def _enter(pid: int, folder: str) -> bool:
             raise RankdbgError(f"Process {pid} has ended, or the agent in it does not answer.")
         time.sleep(0.02)
     with open(answer) as file:
-        outcome = json.load(file)
-    if outcome["error"]:
-        raise RankdbgError(f"The agent cannot start in process {pid}: {outcome['error']}")
-    return bool(outcome["is_a_rank"])
+        if error := json.load(file)["error"]:
+            raise RankdbgError(f"The agent cannot start in process {pid}: {error}")
 
 
 def main(slurm_job: str = "", variables: str = "") -> None:
