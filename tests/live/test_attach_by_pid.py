@@ -177,3 +177,12 @@ def test_the_api_attaches_by_pid_and_leaves_the_job_running(box, inside_the_box,
         attached.pause(timeout=PATIENCE)
         attached.evaluate("globals().update(is_over=True)")
     assert (job.finish().status, job.out.splitlines()[-1]) == (0, "traced None 2 True")
+
+
+@pytest.mark.matrix
+def test_a_launcher_is_recognised_behind_pythons_own_options(box, python):
+    launcher = box.write("import subprocess, sys\nsubprocess.run([sys.executable, sys.argv[1]])", "torchrun")
+    job = box.spawn([python, "-W", "ignore", launcher, box.write(SPINNING)])
+    job.stdout.wait_for("begun")
+    total, _ = attach(box, job, "p total >= 0", "!globals().update(is_over=True)").answers
+    assert (values(total), job.finish().status) == ({0: "True"}, 0)

@@ -50,8 +50,7 @@ def _may_be_a_rank(pid: int) -> bool:
     process, (arguments, environment) = tree.read(pid), tree.launch_details(pid)
     if process is None or any(map(_NO_RANKS.search, [process.name, *arguments])):
         return False
-    programs = [each for each in arguments[1:] if not each.startswith("-")]
-    if programs and launchers.find(programs[0]) is not None:
+    if launchers.find(launchers.program_in(arguments)) is not None:
         return False
     parents_arguments, parents_environment = tree.launch_details(process.parent)
     is_a_fork = (arguments, environment) == (parents_arguments, parents_environment)
