@@ -15,8 +15,7 @@ from rankdbg.node.slurm import submission
 
 def main(name: str, *arguments: str) -> None:
     """`name` is a path if the job's command itself gave one."""
-    links = os.environ.get("RANKDBG_LINKS")  # they lead back here
-    folders = [each for each in os.get_exec_path() if SHIM_SUFFIX not in each and each != links]
+    folders = [each for each in os.get_exec_path() if SHIM_SUFFIX not in each]  # our links have it too
     real = shutil.which(name, path=os.pathsep.join(folders))
     if real is None:
         os.write(2, f"{name}: command not found\n".encode())

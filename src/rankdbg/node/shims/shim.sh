@@ -4,9 +4,10 @@ if [ -x "$RANKDBG_PYTHON" ]; then
 from rankdbg.node.shims.main import main; main(*sys.argv[2:])' "${0%/rankdbg/node/shims/*}" "${0##*/}" "$@"
 fi
 IFS=:
-for folder in $PATH; do
-    case $folder in */rankdbg/node/shims/* | "${RANKDBG_LINKS-}") continue ;; esac
-    [ -x "$folder/${0##*/}" ] && exec "$folder/${0##*/}" "$@"
+for _rankdbg_folder in $PATH; do
+    case $_rankdbg_folder in */rankdbg/node/shims/*) continue ;; esac
+    _rankdbg_real=${_rankdbg_folder:-.}/${0##*/}
+    [ -f "$_rankdbg_real" ] && [ -x "$_rankdbg_real" ] && exec "$_rankdbg_real" "$@"
 done
 echo "${0##*/}: command not found" >&2
 exit 127
