@@ -139,6 +139,20 @@ def test_the_agent_gets_in_where_it_does_under_run(box, shell, line, cause):
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("lines", "installs"),
+    [("pip list\npip freeze", False), ("for n in $(seq 20); do pip show $n; done\npip -q install x", True)],
+    ids=["it only asks", "after many other steps"],
+)
+def test_a_script_is_said_to_install_only_if_it_does(box, lines, installs):
+    box.write("#!/usr/bin/python3", "bin/pip").path.chmod(0o755)
+    box.write(f"{lines}\npython3 train.py", "x.sh")
+    checks = named(examine(box, "bash", "x.sh", PATH=f"{box.folder}/bin:{SYSTEM_PATH}"), "script")
+    assert checks[0] == ("ok", "In the sandbox, `bash x.sh` starts train.py.")
+    assert any("installs things" in message for _, message in checks) == installs
+
+
+@pytest.mark.matrix
 def test_with_no_sandbox_only_an_inert_script_is_read(box):
     box.write("export MASTER_PORT=none PYTHONPATH=/x\npython3 train.py", "inert.sh")
     box.write("touch ran\npython3 train.py", "x.sh")

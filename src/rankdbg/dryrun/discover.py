@@ -36,6 +36,7 @@ _SOMETHING_IS_MISSING = re.compile(
     r"not found$|No such file|module\(s\) are unknown|Unable to locate a modulefile|Conda\w*Error|"
     r"Could not find conda environment|CommandNotFoundError"
 )
+_INSTALLS = re.compile(r"venv |(pip[\d.]*|conda) (.* )?(install|create|update)( |$)")
 _HIDDEN = "RANKDBG_HIDDEN_"
 _START_AN_AGENT = (RELAY_VARIABLE, *(prefix + JOB_VARIABLE for prefix in CARRIED_PREFIXES))
 
@@ -68,6 +69,7 @@ class DryRun:
     warnings: list[str] = field(default_factory=list)
     complaints: list[str] = field(default_factory=list)  # of things that were missing before the first launch
     is_direct: bool = False  # the command is the launch itself
+    installs: bool = False  # packages or an environment, which the sandbox does not really do
 
 
 def discover(command: list[str], is_a_batch_job: bool = False) -> DryRun:
@@ -151,7 +153,10 @@ def _in_a_sandbox(
         raise NotFlatError(f"The script {ending}, before any launch.")
     warnings = [] if result["status"] == 0 else [f"The script {ending}, so later launches may be missing."]
     found = [replace(launch, env=_revealed(launch.env)) for launch in result["launches"]]
-    return DryRun(found, _steps_in(result), warnings, _complaints_in(result["first_output"]))
+    installs = any(map(_INSTALLS.match, result["commands"]))
+    return DryRun(
+        found, _steps_in(result), warnings, _complaints_in(result["first_output"]), installs=installs
+    )
 
 
 def _revealed(environment: Mapping[str, T]) -> dict[str, T]:

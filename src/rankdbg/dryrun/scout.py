@@ -149,7 +149,7 @@ def _behind_a_script(request: Request, command: list[str], scratch: str) -> _Ste
         )
     for warning in dry_run.warnings:
         _say("script", "warn", warning, "If it works outside the sandbox, ignore this.")
-    if any(step.startswith(("runs pip", "runs conda", "runs venv")) for step in dry_run.left_out):
+    if dry_run.installs:
         message = "The script installs things first, and the checks do not see those."
         _say("script", "warn", message, "Run those lines once yourself, and check again.")
     return _probe(request, launch)
