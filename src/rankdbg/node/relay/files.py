@@ -74,7 +74,8 @@ def search(path: str, top: str = "") -> str | None:
         prefix, inside = os.path.dirname(os.path.dirname(sys.executable)), path_in_packages(path) or path
         found = glob.glob(f"{glob.escape(prefix)}/lib/python*/*-packages/{glob.escape(inside)}")
     likeness = {each: _shared_ending(each.split("/"), parts) for each in found}
-    best = {os.path.realpath(each) for each in found if likeness[each] == max(likeness.values())}
+    most = max(likeness.values(), default=0)
+    best = {os.path.realpath(each) for each in found if likeness[each] == most}
     return best.pop() if len(best) == 1 else None
 
 
