@@ -231,8 +231,7 @@ class Debugger:
 
     def stop_after(self, error: BaseException, fatal: bool = True) -> None:
         """Hold this thread in the frames that `error` has unwound."""
-        entries = stacks.of_traceback(error.__traceback__) if error.__traceback__ else []
-        if entries:
+        if entries := stacks.of_error(error):
             self.stop(Hit(entries[0].frame, "exception", error=error, fatal=fatal), entries)
 
     def stop(self, hit: Hit, entries: list[stacks.Entry] | None = None) -> None:

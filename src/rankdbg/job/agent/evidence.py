@@ -65,12 +65,7 @@ def stack_of(frame: FrameType | None) -> list[Frame]:
 
 
 def of_failure(error: BaseException) -> tuple[str, list[Frame]]:
-    stack = (
-        [entry.describe() for entry in stacks.of_traceback(error.__traceback__)]
-        if error.__traceback__
-        else []
-    )
-    stack = frames_quoted_in(remote_traceback(error)) + stack
+    stack = frames_quoted_in(remote_traceback(error)) + [each.describe() for each in stacks.of_error(error)]
     return redaction.scrub(describe_failure(error), os.environ), _trimmed(stack)
 
 

@@ -15,6 +15,7 @@ from rankdbg.common.protocol.messages import Frame
 from rankdbg.job.collectives.oplog import oplog
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.runtime import errors, source_paths, stacks, threads
+from rankdbg.job.runtime.frames import traceback_of
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.crashes import EarlierError
@@ -55,7 +56,7 @@ def is_for_lack_of_memory(error: BaseException) -> bool:
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
-    return [entry.frame for entry in _entries_of(error)]
+    return [entry.frame for entry in stacks.of_error(error)]
 
 
 def whereabouts(reader: ModelReader | None) -> Whereabouts:
@@ -77,24 +78,17 @@ def _top_of(stack: list[Frame]) -> Frame | None:
     return next((frame for frame in stack if not frame["library"]), None)
 
 
-def _entries_of(error: BaseException) -> list[stacks.Entry]:
-    return stacks.of_traceback(error.__traceback__) if error.__traceback__ else []
-
-
 def _without_callers(error: BaseException) -> list[Frame]:
     """The callers of the frame that caught an exception have since moved on."""
-    link, own = error.__traceback__, set()
-    while link is not None:
-        own.add(id(link.tb_frame))
-        link = link.tb_next
-    return [each.describe() for each in _entries_of(error) if id(each.frame) in own]
+    own = {id(link.tb_frame) for link in traceback_of(error)}
+    return [each.describe() for each in stacks.of_error(error) if id(each.frame) in own]
 
 
 def _paths_near(error: BaseException) -> Iterator[str | None]:
     """All in a library's frames. The user's hold other files too, so there only the failing call's count."""
     if isinstance(error, OSError):
         yield source_paths.path_of(error.filename)
-    entries = _entries_of(error)
+    entries = stacks.of_error(error)
     for entry in takewhile(lambda each: each.is_library, entries):
         yield from map(source_paths.path_of, frame_locals.read(entry.frame).values())
     for frame, line in islice((each for each in entries if not each.is_library), _USERS_CALLS):

@@ -13,7 +13,7 @@ from rankdbg.common.system.faults import guard
 from rankdbg.job.agent import endings, identity
 from rankdbg.job.agent.agent import Agent
 from rankdbg.job.runtime import threads
-from rankdbg.job.runtime.frames import is_hidden, place_of, walk
+from rankdbg.job.runtime.frames import is_hidden, place_of, traceback_of, walk
 from rankdbg.job.runtime.imports import when_imported
 from rankdbg.job.runtime.notes import notes
 from rankdbg.job.runtime.patching import Function, wrap
@@ -84,10 +84,8 @@ class StopPoints:
 
     def _is_known(self, error: BaseException) -> bool:
         """Whether it was the last failure too. Keeping that would keep its frames, and ids get reused."""
-        entry = error.__traceback__
-        while entry is not None and entry.tb_next is not None:
-            entry = entry.tb_next
-        mark = (id(error), type(error), entry and (id(entry), entry.tb_frame.f_code, entry.tb_lasti))
+        links = [(id(link), link.tb_frame.f_code, link.tb_lasti) for link in traceback_of(error)]
+        mark = (id(error), type(error), links[-1:])
         known, self._last_failure = self._last_failure, mark
         return mark == known
 

@@ -10,8 +10,8 @@ import sys
 from collections import deque
 from itertools import islice
 from threading import get_ident
-from types import FrameType, TracebackType
-from typing import Any, Hashable, Iterator
+from types import FrameType
+from typing import Any, Hashable
 
 from rankdbg.common.domain import failures
 from rankdbg.common.formats import redaction
@@ -34,7 +34,7 @@ from rankdbg.job.collectives.oplog import Op, oplog
 from rankdbg.job.collectives.pattern import MAX_SITES, Pattern, Site
 from rankdbg.job.runtime import threads
 from rankdbg.job.runtime.errors import describe_failure
-from rankdbg.job.runtime.frames import call_path, is_user, place_of, user_place, walk
+from rankdbg.job.runtime.frames import call_path, is_user, place_of, traceback_of, user_place, walk
 from rankdbg.job.runtime.live_frames import can_see_all_threads, current_exceptions
 
 _MAX_DEPARTURES = 12
@@ -269,7 +269,7 @@ def _identity_of(error: BaseException | None) -> object:
 
 def _stack_of(error: BaseException) -> list[Place]:
     """A traceback ends where the exception is now. Only that thread can safely walk on from there."""
-    entries = list(_entries_of(error))
+    entries = list(traceback_of(error))
     users = [each for each in entries if is_user(each.tb_frame.f_code.co_filename)]
     stack = [place_of(each.tb_frame, each.tb_lineno) for each in reversed(users)]
     if is_the_ranks_own() and not users:
@@ -279,15 +279,8 @@ def _stack_of(error: BaseException) -> list[Place]:
     return stack[:_MAX_FRAMES]
 
 
-def _entries_of(error: BaseException | None) -> Iterator[TracebackType]:
-    entry = None if error is None else error.__traceback__
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
-
-
 def _is_the_users(error: BaseException | None) -> bool:
-    return any(is_user(each.tb_frame.f_code.co_filename) for each in _entries_of(error))
+    return any(is_user(each.tb_frame.f_code.co_filename) for each in traceback_of(error))
 
 
 history = Recorder()

@@ -13,7 +13,7 @@ from rankdbg.common.system.faults import faults, guard
 from rankdbg.job.engine.breakpoints import Breakpoint, BreakpointTable
 from rankdbg.job.engine.steps import Step
 from rankdbg.job.runtime import revisions
-from rankdbg.job.runtime.frames import is_hidden, is_user
+from rankdbg.job.runtime.frames import is_hidden, is_user, traceback_of
 from rankdbg.job.runtime.threads import caller_of, owner_of
 
 ALLOWS_ONE_OVERFLOW = sys.version_info < (3, 10)  # at a second, the process aborts
@@ -229,9 +229,5 @@ class Tracer:
 
 def _was_seen_further_in(error: BaseException, frame: FrameType, catching: Catching) -> bool:
     """True if the exception is only passing through `frame`, and was seen further in."""
-    entry = error.__traceback__
-    while entry is not None:
-        if entry.tb_frame is not frame and catching.sees(entry.tb_frame.f_code.co_filename):
-            return True
-        entry = entry.tb_next
-    return False
+    further_in = (link.tb_frame for link in traceback_of(error) if link.tb_frame is not frame)
+    return any(catching.sees(each.f_code.co_filename) for each in further_in)

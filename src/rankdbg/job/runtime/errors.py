@@ -8,7 +8,7 @@ from typing import Any, Iterator
 
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.common.system import signal_errors
-from rankdbg.job.runtime.frames import is_hidden, is_user, real_path
+from rankdbg.job.runtime.frames import is_hidden, is_user, real_path, traceback_of
 
 _MAX_CHARACTERS = 4000
 _MAX_MEMBERS = 8
@@ -116,11 +116,10 @@ def _members(group: Any) -> Iterator[BaseException]:
 
 def _describe_member(error: BaseException) -> str:
     """With the user's line that raised it, which the group's own stack does not hold."""
-    place, entry = "", error.__traceback__
-    while entry is not None:
-        if is_user(file := entry.tb_frame.f_code.co_filename):
-            place = f" ({file.rpartition('/')[2]}:{entry.tb_lineno})"
-        entry = entry.tb_next
+    place = ""
+    for link in traceback_of(error):
+        if is_user(file := link.tb_frame.f_code.co_filename):
+            place = f" ({file.rpartition('/')[2]}:{link.tb_lineno})"
     return _in_a_line(error) + place
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Callable, Iterator
 
 from rankdbg.common.domain import libraries
@@ -89,6 +89,14 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = caller_of(frame)
+
+
+def traceback_of(error: BaseException | None) -> Iterator[TracebackType]:
+    """From where the exception is now to where it was raised."""
+    link = None if error is None else error.__traceback__
+    while link is not None:
+        yield link
+        link = link.tb_next
 
 
 def innermost_user_frame(frame: FrameType | None) -> FrameType | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import NamedTuple
 
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.job.runtime import revisions
-from rankdbg.job.runtime.frames import is_hidden, is_user, place_of, real_path, walk
+from rankdbg.job.runtime.frames import is_hidden, is_user, place_of, real_path, traceback_of, walk
 from rankdbg.job.runtime.threads import caller_of
 
 MAX_FRAMES = 1000
@@ -39,13 +39,11 @@ def of_frame(top: FrameType | None) -> list[Entry]:
     return _tidy([Entry(frame, frame.f_lineno) for frame in walk(top)])
 
 
-def of_traceback(traceback: TracebackType) -> list[Entry]:
-    entries = [Entry(frame, frame.f_lineno) for frame in walk(caller_of(traceback.tb_frame))]
-    link: TracebackType | None = traceback
-    while link is not None:
-        entries.insert(0, Entry(link.tb_frame, link.tb_lineno))
-        link = link.tb_next
-    return _tidy(entries)
+def of_error(error: BaseException) -> list[Entry]:
+    """The frames that it has passed through, and then their callers. Empty if it was never raised."""
+    passed = [Entry(link.tb_frame, link.tb_lineno) for link in traceback_of(error)]
+    callers = walk(caller_of(passed[0].frame) if passed else None)
+    return _tidy([*reversed(passed), *(Entry(frame, frame.f_lineno) for frame in callers)])
 
 
 def only_the_users(entries: list[Entry]) -> list[Entry]:
