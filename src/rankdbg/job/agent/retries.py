@@ -21,14 +21,21 @@ from rankdbg.job.collectives.oplog import oplog
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.engine.steps import Step
 from rankdbg.job.runtime import revisions, stacks, threads
-from rankdbg.job.runtime.frames import IS_A_FUNCTION, IS_RESUMABLE, is_hidden, is_user, real_path
+from rankdbg.job.runtime.frames import (
+    HAS_ARGS,
+    HAS_KWARGS,
+    IS_A_FUNCTION,
+    IS_RESUMABLE,
+    is_hidden,
+    is_user,
+    real_path,
+)
 from rankdbg.job.runtime.notes import notes
 
 if TYPE_CHECKING:
     from rankdbg.job.agent.debugger import Debugger
 
 _FEATURE = "Holding a call for `retry`"
-_HAS_ARGS, _HAS_KWARGS = 0x4, 0x8
 _CAN_BE_LEFT = ("breakpoint", "function breakpoint", "step", "pause", "entry")
 
 
@@ -48,8 +55,8 @@ class _Call:
         names = iter(code.co_varnames)
         self.args = [given[next(names)] for _ in range(code.co_argcount)]
         self.kwargs = {name: given[name] for _, name in zip(range(code.co_kwonlyargcount), names)}
-        self.args += given[next(names)] if code.co_flags & _HAS_ARGS else ()
-        self.kwargs.update(given[next(names)] if code.co_flags & _HAS_KWARGS else {})
+        self.args += given[next(names)] if code.co_flags & HAS_ARGS else ()
+        self.kwargs.update(given[next(names)] if code.co_flags & HAS_KWARGS else {})
         self.free = {name: given[name] for name in code.co_freevars if name in given}
         self.globals = frame.f_globals
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import gc
-import sys
 from itertools import chain, compress, repeat
 from operator import is_, methodcaller
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType
 from typing import Any, Collection, Iterator
 
-from rankdbg.job.runtime.frames import real_path, walk
-from rankdbg.job.runtime.live_frames import current_frames, without_collecting
+from rankdbg.job.runtime import modules
+from rankdbg.job.runtime.frames import all_frames, real_path
+from rankdbg.job.runtime.live_frames import without_collecting
 
 _DEEPEST_MEMBER = 8
 
@@ -25,14 +25,14 @@ def functions_in(files: Collection[str]) -> list[FunctionType]:
 
 
 def frames_in(files: Collection[str]) -> list[FrameType]:
-    frames = (frame for top in current_frames().values() for frame in walk(top))
-    return [each for each in frames if real_path(each.f_code.co_filename) in files]
+    return [each for each in all_frames() if real_path(each.f_code.co_filename) in files]
 
 
 def modules_of(files: Collection[str]) -> list[dict[str, Any]]:
-    modules = [vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType]
     return [
-        each for each in modules if type(file := each.get("__file__")) is str and real_path(file) in files
+        each
+        for each in modules.namespaces()
+        if type(file := each.get("__file__")) is str and real_path(file) in files
     ]
 
 

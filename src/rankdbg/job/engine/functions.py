@@ -7,6 +7,7 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any, Iterator
 
+from rankdbg.job.runtime import modules
 from rankdbg.job.runtime.frames import cell_paths, is_hidden, is_user, real_path
 
 _MAX_DECORATORS = 20
@@ -35,10 +36,10 @@ def members_of(class_name: str) -> list[str] | None:
 def _modules(only_the_users: bool) -> Iterator[dict[str, Any]]:
     if cell_paths:
         yield vars(sys.modules["__main__"])  # a notebook's has no file
-    for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if type(module) is type(sys) else None
+    for names in modules.namespaces():
+        file = names.get("__file__")
         if isinstance(file, str) and not is_hidden(file) and (not only_the_users or is_user(file)):
-            yield vars(module)
+            yield names
 
 
 def _classes_in(names: dict[str, Any]) -> list[type]:

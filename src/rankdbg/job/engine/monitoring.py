@@ -8,8 +8,7 @@ from typing import Any
 
 from rankdbg.common.system import signal_errors
 from rankdbg.job.engine.tracer import Tracer
-from rankdbg.job.runtime.frames import walk
-from rankdbg.job.runtime.live_frames import current_frames
+from rankdbg.job.runtime.frames import all_frames
 
 _monitoring: Any = vars(sys)["monitoring"]
 _events = _monitoring.events
@@ -47,9 +46,8 @@ class MonitoringBackend:
             everywhere |= _events.RAISE
         _monitoring.set_events(self._tool, everywhere)
         _monitoring.restart_events()
-        for top in current_frames().values():
-            for frame in walk(top):
-                self._watch(frame)
+        for frame in all_frames():
+            self._watch(frame)
 
     def entry_points(self) -> list[CodeType]:
         return [callback.__code__ for callback in self._callbacks.values()]

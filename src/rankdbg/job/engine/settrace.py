@@ -16,7 +16,7 @@ from rankdbg.common.system import signal_errors
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.engine.cpython import AllThreads, OnDrop, calling, thread_idents
 from rankdbg.job.engine.tracer import ALLOWS_ONE_OVERFLOW, Tracer
-from rankdbg.job.runtime.frames import is_user, real_path, walk
+from rankdbg.job.runtime.frames import all_frames, is_user, real_path
 from rankdbg.job.runtime.imports import call_after_import
 from rankdbg.job.runtime.live_frames import current_frames
 
@@ -53,7 +53,7 @@ class SettraceBackend:
         threading.settrace(_ForNewThreads(self._on_call, self._adopt_a_new_thread) if needed else None)
         self._threads = thread_idents()
         self._all_threads.set_tracing(needed)
-        for frame in _all_frames():
+        for frame in all_frames():
             if needed:
                 self._follow(frame)
             elif frame.f_trace == self._on_event:
@@ -93,7 +93,7 @@ class SettraceBackend:
                 self._follow(frame)
 
     def _empty_snapshots(self) -> None:
-        frames = _all_frames()
+        frames = all_frames()
         in_an_event = [each.f_back for each in frames if each.f_code in self.entry_points()]
         in_an_event.append(current_frames().get(get_ident()))
         for frame in frames:
@@ -203,10 +203,6 @@ class _EmptiesSnapshot(OnDrop):
 def _leave_alone(frame: FrameType) -> None:
     frame.f_trace = None
     frame_locals.empty_snapshot(frame)
-
-
-def _all_frames() -> list[FrameType]:
-    return [frame for top in current_frames().values() for frame in walk(top)]
 
 
 def _is_at_a_yield(frame: FrameType) -> bool:

@@ -7,7 +7,7 @@ from typing import Callable
 
 from rankdbg.common.protocol.messages import StopReason
 from rankdbg.job.engine.breakpoints import COMPREHENSIONS
-from rankdbg.job.runtime.frames import is_hidden, is_on_the_way_to_forward, is_plumbing, is_user
+from rankdbg.job.runtime.frames import is_on_the_way_to_forward, is_plumbing, is_user, may_stop_in
 
 
 class Step:
@@ -36,9 +36,7 @@ class Step:
         self.skips_plumbing = False
 
     def sees(self, filename: str) -> bool:
-        if self.libraries:
-            return not (is_hidden(filename) or filename.startswith("<"))
-        return is_user(filename)
+        return may_stop_in(filename) if self.libraries else is_user(filename)
 
     def _may_end_in(self, frame: FrameType) -> bool:
         if not self.sees(frame.f_code.co_filename):

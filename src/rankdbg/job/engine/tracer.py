@@ -13,12 +13,11 @@ from rankdbg.common.system.faults import faults, guard
 from rankdbg.job.engine.breakpoints import Breakpoint, BreakpointTable
 from rankdbg.job.engine.steps import Step
 from rankdbg.job.runtime import revisions
-from rankdbg.job.runtime.frames import is_hidden, is_user, traceback_of
+from rankdbg.job.runtime.frames import IS_A_GENERATOR, is_user, may_stop_in, traceback_of
 from rankdbg.job.runtime.threads import caller_of, owner_of
 
 ALLOWS_ONE_OVERFLOW = sys.version_info < (3, 10)  # at a second, the process aborts
 _NOT_ERRORS = (StopIteration, StopAsyncIteration, GeneratorExit, SystemExit)
-_IS_A_PLAIN_GENERATOR = 0x20
 
 
 class Hit(NamedTuple):
@@ -43,7 +42,7 @@ class Catching(NamedTuple):
 
     def sees(self, filename: str) -> bool:
         if self.libraries and self.classes:
-            return not (is_hidden(filename) or filename.startswith("<"))
+            return may_stop_in(filename)
         return self.is_on and is_user(filename)
 
     def takes(self, error: BaseException) -> bool:
@@ -173,7 +172,7 @@ class Tracer:
     def on_yield(self, frame: FrameType, value: object) -> None:
         """A step stays in a suspended frame. Only one out of a generator follows the value."""
         step = self.steps.get(owner_of(get_ident()))
-        if step is not None and step.out and frame.f_code.co_flags & _IS_A_PLAIN_GENERATOR:
+        if step is not None and step.out and frame.f_code.co_flags & IS_A_GENERATOR:
             self.on_leave(frame, True, value)
 
     def on_raise(self, frame: FrameType, error: BaseException) -> None:

@@ -12,9 +12,12 @@ from typing import Callable, Iterator
 from rankdbg.common.domain import libraries
 from rankdbg.common.protocol.messages import RAY_ORIGINALS_VARIABLE, Place
 from rankdbg.common.system import paths
+from rankdbg.job.runtime.live_frames import current_frames
 from rankdbg.job.runtime.threads import caller_of
 
-IS_A_FUNCTION, IS_RESUMABLE = 0x1, 0x20 | 0x80 | 0x200  # among a code object's flags
+# A code object's flags. An idle agent does without `inspect`, which has them too.
+IS_A_FUNCTION, HAS_ARGS, HAS_KWARGS, IS_NESTED, IS_A_GENERATOR = 0x1, 0x4, 0x8, 0x10, 0x20
+IS_RESUMABLE = IS_A_GENERATOR | 0x80 | 0x200  # or a coroutine, or an asynchronous generator
 
 _OWN_ROOT = paths.PACKAGE + os.sep
 _LIBRARY_ROOTS = tuple(
@@ -24,7 +27,6 @@ _LIBRARY_ROOTS = tuple(
 
 _MODULE_PY = "/torch/nn/modules/module.py"
 _MODULE_PLUMBING = ("_wrapped_call_impl", "_call_impl", "inner", "__getattr__")
-_IS_NESTED, _TAKES_ANYTHING = 0x10, 0x4 | 0x8
 
 # Relative file names in code objects date from before any chdir.
 _start_folder = os.sep
@@ -56,9 +58,14 @@ def is_hidden(filename: str) -> bool:
     return filename.startswith((_OWN_ROOT, "<frozen importlib"))
 
 
+def may_stop_in(filename: str) -> bool:
+    """The user's code or a library's, if it has a file to show."""
+    return not (filename.startswith("<") or is_hidden(filename))
+
+
 @lru_cache(maxsize=None)
 def is_user(filename: str) -> bool:
-    if filename.startswith("<") or is_hidden(filename):
+    if not may_stop_in(filename):
         return False
     path = real_path(filename)
     return not (path.startswith(_LIBRARY_ROOTS) or libraries.is_library(path))
@@ -68,8 +75,8 @@ def is_plumbing(code: CodeType) -> bool:
     """A library's function that only passes a call on: a decorator's, or one of `nn.Module`'s own."""
     if code.co_filename.endswith(_MODULE_PY) and code.co_name in _MODULE_PLUMBING:
         return True
-    is_a_wrapper = code.co_flags & _IS_NESTED or code.co_name == "__call__"
-    takes_anything = code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING
+    is_a_wrapper = code.co_flags & IS_NESTED or code.co_name == "__call__"
+    takes_anything = code.co_flags & HAS_ARGS and code.co_flags & HAS_KWARGS
     return bool(is_a_wrapper and takes_anything) and not is_user(code.co_filename)
 
 
@@ -89,6 +96,10 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = caller_of(frame)
+
+
+def all_frames() -> list[FrameType]:
+    return [frame for top in current_frames().values() for frame in walk(top)]
 
 
 def traceback_of(error: BaseException | None) -> Iterator[TracebackType]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from types import ModuleType
+from typing import Any
 
 from rankdbg.job.runtime.frames import is_user, real_path
 
@@ -11,10 +13,14 @@ without_a_module: set[str] = set()  # the files of code that came in a pickle or
 reloaded_at: dict[str, float] = {}
 
 
+def namespaces() -> list[dict[str, Any]]:
+    """Of the plain modules. A lazy one may load as soon as it is looked at."""
+    return [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+
+
 def loaded_files() -> dict[str, str]:
     """Each module's file, with that of its cached bytecode."""
-    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
-    files = {each.get("__file__"): each.get("__cached__") or "" for each in modules}
+    files = {each.get("__file__"): each.get("__cached__") or "" for each in namespaces()}
     for file in [*sys.argv[:1], *without_a_module.copy()]:  # `__main__` loses its file when it ends
         files.setdefault(file, "")
     return {file: cache for file, cache in files.items() if isinstance(file, str)}
