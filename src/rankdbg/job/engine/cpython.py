@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import sys
 from collections import deque
 from functools import partial
@@ -13,7 +12,7 @@ from threading import get_ident
 from typing import Any, Callable, Iterator, List
 from weakref import ref
 
-from rankdbg.job.runtime.live_frames import current_exceptions
+from rankdbg.job.runtime.live_frames import current_exceptions, without_collecting
 from rankdbg.job.runtime.threads import main_ident, set_trace_here
 
 _POINTER = ctypes.c_void_p
@@ -151,13 +150,7 @@ class AllThreads:
         # trace functions until it is done, since their end would make this thread seem to have lost its own.
         given = map(ref.__call__, self._given)
         states = takewhile(bool, accumulate(chain(map(first, [interpreter]), repeat(None)), following))
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            held = list(chain(given, map(set_trace, states, repeat(trampoline), traces)))
-        finally:
-            if collecting:
-                gc.enable()
+        held = without_collecting(chain(given, map(set_trace, states, repeat(trampoline), traces)))
         self._keep([each for each in held if callable(each) and vars(each) and id(each) not in new])
 
     def _keep(self, replaced: list[Any]) -> None:
