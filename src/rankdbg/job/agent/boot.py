@@ -9,12 +9,12 @@ import sys
 from types import FrameType
 
 from rankdbg.common.domain import launchers
-from rankdbg.common.protocol.messages import CARRIED_PREFIXES, JOB_VARIABLE, RELAY_VARIABLE
 from rankdbg.common.system.faults import guard
 from rankdbg.job.agent import children, identity
 from rankdbg.job.agent.agent import Agent
 from rankdbg.job.agent.endings import Endings
 from rankdbg.job.agent.host import Host
+from rankdbg.job.agent.relay_connector import keep_agents_out_of_children
 from rankdbg.job.agent.stop_points import StopPoints
 from rankdbg.job.engine import native_threads
 from rankdbg.job.runtime.imports import before_import, when_imported
@@ -32,11 +32,9 @@ INTEGRATIONS = {
     "hydra": "hydra",
     "notebooks": "ipykernel",
     "kernel_managers": "jupyter_client",
-    "old_debuggers": None,
-    "pycharm": None,
     "timers": None,
 }
-_DEBUGGERS = ("old_debuggers", "pycharm")
+_DEBUGGERS = ("old_debuggers", "pycharm")  # these integrations come with our `breakpoint()`
 
 current: Agent | None = None  # for `doctor`, and for a second `attach --pid`
 
@@ -45,8 +43,7 @@ def start() -> None:
     if os.path.basename(identity.program()) == "rankdbg" and sys.argv[1:2] not in (["solo"], ["replay"]):
         return  # our own command, typed in a shell that the job opened
     if identity.is_daemon():
-        for variable in (RELAY_VARIABLE, *(each + JOB_VARIABLE for each in CARRIED_PREFIXES)):
-            os.environ.pop(variable, None)  # so that its children get no agent either
+        keep_agents_out_of_children()
         return
     if identity.is_launcher():
         agent = _new_agent()
@@ -65,14 +62,14 @@ def start() -> None:
 def install(is_late: bool = False) -> Agent:
     agent = _new_agent()
     agent.state.is_late = is_late
-    Endings(agent).install()
+    endings = Endings(agent)
+    endings.install()
     stop_points = StopPoints(agent)
     children.install(agent, stop_points)
     native_threads.install(agent.adopt_this_thread, lambda: agent.state.has_client)
-    host = Host(agent, stop_points)
+    host = Host(agent, stop_points, endings)
     for name, package in INTEGRATIONS.items():
-        if name not in _DEBUGGERS:
-            _integrate(host, name, package)
+        _integrate(host, name, package)
     if not is_late and launchers.is_supervisor(identity.program()):
         # A kernel keeps its own `breakpoint()` and its debugpy. Only the ranks that it forks get ours.
         children.in_forks(lambda: _stand_in_for_debuggers(host, stop_points))

@@ -45,18 +45,17 @@ class Endings:
                 self._on_exit(next(iter((*args, *kwargs.values())), None), sys._getframe())
             return original(*args, **kwargs)
 
-        self.open_crash_buffer()
+        self._open_crash_buffer()
         wrap(faulthandler, "enable", give_way)
         wrap(faulthandler, "disable", give_way)
         # Some programs enable it only if nobody has.
         wrap(faulthandler, "is_enabled", lambda original: original() and not self._is_faulthandler_ours)
         wrap(sys, "exit", exit_)
         wrap(sys.modules["os"], "_exit", exit_)
-        os.register_at_fork(after_in_child=self.open_crash_buffer)
-        self._agent.hooks.set_fault_handlers = self._set_fault_handlers
+        os.register_at_fork(after_in_child=self._open_crash_buffer)
         self._agent.hooks.tick.subscribe("Noting where a worker is", self._note_a_workers_place)
 
-    def open_crash_buffer(self) -> None:
+    def _open_crash_buffer(self) -> None:
         crash_buffer.open(move_up)
         self._catch_faults()
 
@@ -64,8 +63,8 @@ class Endings:
         if crash_buffer.descriptor is not None and self._is_faulthandler_ours:
             self._enable_faulthandler(crash_buffer.descriptor, all_threads=True)
 
-    def _set_fault_handlers(self, install: Function) -> None:
-        """faulthandler passes a signal on to the handler that it has found."""
+    def set_fault_handlers(self, install: Function) -> None:
+        """Runs a function that sets some, and keeps ours in front. faulthandler then passes a signal on."""
         if self._is_faulthandler_ours:
             self._disable_faulthandler()
         try:

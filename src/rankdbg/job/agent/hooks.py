@@ -67,7 +67,5 @@ class Hooks:
         self.answers: dict[str, Callable[..., object]] = {}  # by the name of the hub's request
         self.child_rules: list[ChildRule] = []
         self.model_reader: ModelReader | None = None
-        # Runs a function that sets handlers for faults, and keeps ours in front of those.
-        self.set_fault_handlers: Callable[[Function], object] = lambda install: install()
         # A compiler must leave alone the code of ours that the interpreter calls from inside the job's.
         self.hide_from_compiler: Callable[[list[CodeType]], None] = lambda codes: None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from rankdbg.common.protocol.messages import Claim
 from rankdbg.job.agent import identity
 from rankdbg.job.agent.agent import Agent
+from rankdbg.job.agent.endings import Endings
 from rankdbg.job.agent.hooks import ChildRule, ModelReader
 from rankdbg.job.agent.stop_points import StopPoints
 from rankdbg.job.collectives import probes
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class Host:
     """Beside this, an integration logs its framework's calls in `collectives.oplog`."""
 
-    def __init__(self, agent: Agent, stop_points: StopPoints) -> None:
+    def __init__(self, agent: Agent, stop_points: StopPoints, endings: Endings) -> None:
         self._agent = agent
         self.state = agent.state
         self.breakpoint_functions = stop_points.functions  # ours, in place of `breakpoint` and its kin
@@ -27,7 +28,7 @@ class Host:
         # and the calling thread is held where it was raised. `guarded` does that around a function.
         self.hold_after = stop_points.hold_after
         self.guarded = stop_points.guarded
-        self.set_fault_handlers = agent.hooks.set_fault_handlers
+        self.set_fault_handlers = endings.set_fault_handlers
         self.on_role = agent.hooks.role.subscribe
         self.on_settings = agent.hooks.settings.subscribe
         self.on_launching = agent.hooks.launching.subscribe

@@ -86,8 +86,7 @@ class RelayConnector:
                 "Either the session has ended, or RANKDBG_SHARED_DIR must name a folder that all nodes share."
             )
             self._shared = ""
-            for name in (RELAY_VARIABLE, *(each + JOB_VARIABLE for each in CARRIED_PREFIXES)):
-                os.environ.pop(name, None)  # its children need not say it again
+            keep_agents_out_of_children()  # they need not say it again
         return None
 
     def _to_a_nodes_relay(self) -> socket.socket | None:
@@ -118,6 +117,11 @@ class RelayConnector:
             cwd="/",
             check=True,
         )
+
+
+def keep_agents_out_of_children() -> None:
+    for name in (RELAY_VARIABLE, *(each + JOB_VARIABLE for each in CARRIED_PREFIXES)):
+        os.environ.pop(name, None)
 
 
 def _connect(address: str) -> socket.socket | None:
