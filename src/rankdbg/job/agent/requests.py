@@ -218,7 +218,7 @@ class Requests:
     def _assign(self, thread: int, handle: int, name: str, source: str, level: int) -> Value:
         if not self._is_stopped(thread):
             raise evaluation.ReadOnlyError(f"cannot assign to {name}: this rank is not stopped")
-        value = evaluation.peek(source, self._frame(thread, level), self._state.names)
+        value = self._peek(thread, source, level)
         with inspection.read_only():
             return self._variables.assign(handle, name, value)
 

@@ -13,6 +13,7 @@ from rankdbg.common.protocol.edits import Reloaded
 from rankdbg.job.code import syntax
 
 _NAMED = (*syntax.FUNCTIONS, ast.ClassDef)
+_IMPLICIT = ("__module__", "__qualname__", "__firstlineno__", "__static_attributes__", "__classdictcell__")
 _IS_MAIN = ast.dump(ast.parse("__name__ == '__main__'", mode="eval").body)
 
 
@@ -104,13 +105,7 @@ class _Maker:
         if (cell := body.pop("__classcell__", None)) is not None:
             cell.cell_contents = self._owner
         for name, value in _changes(dict(vars(self._owner)), body).items():
-            if name not in (
-                "__module__",
-                "__qualname__",
-                "__firstlineno__",
-                "__static_attributes__",
-                "__classdictcell__",
-            ):
+            if name not in _IMPLICIT:
                 self._actions.append(partial(setattr, self._owner, name, value))
                 if hasattr(type(value), "__set_name__"):
                     value.__set_name__(self._owner, name)
@@ -118,7 +113,7 @@ class _Maker:
 
 
 def names_bound_by(statement: ast.stmt) -> list[str]:
-    """None, unless it is of a kind that can be added."""
+    """Empty, unless it is of a kind that can be added."""
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
         return [each.asname or each.name for each in statement.names]
     if isinstance(statement, _NAMED):

@@ -32,9 +32,7 @@ class Spot(NamedTuple):
 
 class Wishes(NamedTuple):
     spots: tuple[Spot, ...] = ()
-    is_retried: bool = (
-        False  # it runs inside `AROUND_A_CALL`. If that swallows an error, `CALL_AGAIN` follows
-    )
+    is_retried: bool = False  # it runs inside `AROUND_A_CALL`, and `CALL_AGAIN` follows a swallowed error
 
 
 def make(original: CodeType, wishes: Wishes) -> tuple[CodeType, Wishes] | None:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+_ASYNCHRONOUS = signal.valid_signals() - _FAULTS
+
 # On a device, backward runs on a thread of autograd's while its caller waits. That thread is the caller's
 # delegate: its frames continue the caller's stack, and its stops and steps are the caller's.
 delegates: set[int] = set()
@@ -77,10 +80,6 @@ def aside(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     start_hidden(run)
     return future
-
-
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
-_ASYNCHRONOUS = signal.valid_signals() - _FAULTS
 
 
 def main_ident() -> int:
