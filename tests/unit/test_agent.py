@@ -1,18 +1,23 @@
 """Parts of the agent that need no job."""
 
+import _thread
 import sys
 import threading
+import weakref
 from unittest import mock
 
 import numpy
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdbg.job.agent import evidence
 from rankdbg.job.agent.agent import Agent
 from rankdbg.job.collectives import activity
 from rankdbg.job.collectives.oplog import Op
 from rankdbg.job.values.array import flat_views
 from rankdbg.job.values.interruptible import InterruptibleCall
+from rankdbg.job.values.variables import Child
 
 
 def test_expressions_that_overlap_each_keep_their_prints(capsys):
@@ -37,15 +42,52 @@ def test_expressions_that_overlap_each_keep_their_prints(capsys):
     assert sys.stdout is stdout
 
 
-def test_a_child_that_is_forked_after_a_reconnect_waits_for_its_settings():
+@pytest.fixture
+def agent():
     with mock.patch("rankdbg.job.agent.agent.notes"), mock.patch("rankdbg.job.agent.agent.faults"):
-        agent = Agent()
+        return Agent()
+
+
+def test_a_child_that_is_forked_after_a_reconnect_waits_for_its_settings(agent):
     settings = {"paused": False, "offline": False, "epoch": 0, "keep_timeouts": True, "exceptions": []}
     agent._handle({"type": "cut-off", "paused": False, "cause": ""})
     assert not agent._must_wait(float("inf"))
     agent._handle({"type": "settings", "settings": {**settings, "has_client": False}})
     agent.state.reset()  # as in the child
     assert agent._must_wait(float("inf"))
+
+
+def test_a_process_that_an_earlier_session_has_cut_off_waits_for_the_next_ones_settings(agent):
+    agent._handle({"type": "cut-off", "paused": False, "cause": ""})
+    agent.start_over({})
+    assert agent._must_wait(float("inf"))
+
+
+def test_an_agent_that_has_lost_its_hub_keeps_no_value_alive_that_was_looked_at(agent):
+    agent._debugger, value = mock.Mock(), threading.Event()
+    agent._request_server()._variables.handle_for(Child("value", value))
+    reference = weakref.ref(value)
+    del value
+    assert reference() is not None
+    agent._handle({"type": "cut-off", "paused": False, "cause": ""})
+    assert reference() is None
+
+
+def test_a_thread_keeps_its_name_in_the_evidence_and_one_without_is_a_native_one():
+    begun, done = threading.Barrier(3), threading.Event()
+
+    def wait():
+        begun.wait()
+        done.wait()
+
+    threading.Thread(target=wait, name="native-loader").start()
+    _thread.start_new_thread(wait, ())
+    begun.wait()
+    try:
+        names = {each["name"] for each in evidence.gather(1)["record"]["threads"]}
+    finally:
+        done.set()
+    assert names >= {"native-loader", "a native thread"}
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())

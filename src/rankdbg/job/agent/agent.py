@@ -84,7 +84,7 @@ class Agent:
         with self.busy:
             self._connector.aim_at(variables, is_quiet=True)
             self.state.reset()
-            self._requests = None
+            self._requests, self._is_cut_off = None, False
             if self._debugger is not None:
                 self._debugger.start_over()
 
@@ -374,6 +374,8 @@ class Agent:
         clock.set_paused(False)
         self._follow_settings()
         self._assigned.set()
+        if self._requests is not None:
+            self._requests.forget_values()  # no new epoch will, and they may be the job's largest tensors
 
     def _request_server(self) -> Requests:
         if self._requests is None:

@@ -43,9 +43,9 @@ def gather(ops: int) -> Evidence:
     device, frames, main = oplog.device_state(), current_frames(), threads.rank_ident()
     others: list[NamedStack] = []
     for ident in sorted(each for each in frames.keys() - threads.exempt if threads.owner_of(each) != main):
-        stack, name = stack_of(frames[ident]), threads.name_of(ident)
+        stack = stack_of(frames[ident])
         if not all(frame["library"] for frame in stack):
-            others.append({"name": "a native thread" if name.startswith("native") else name, "stack": stack})
+            others.append({"name": threads.name_of(ident), "stack": stack})
     record: EvidenceRecord = {
         "stack": stack_of(threads.top_frame(main)),
         "threads": others[:_MAX_THREADS],

@@ -140,5 +140,7 @@ def name_of(ident: int) -> str:
     """Empty for the rank's thread. Unlike `current_thread`, it leaves no record of a native thread."""
     if ident == rank_ident():
         return ""
-    known = getattr(threading, "_active", {}).get(ident)
-    return f"native thread {threading.get_native_id()}" if known is None else str(known.name)
+    if (known := getattr(threading, "_active", {}).get(ident)) is not None:
+        return str(known.name)
+    is_this_one = ident == threading.get_ident()  # only a thread itself can tell its native id
+    return f"native thread {threading.get_native_id()}" if is_this_one else "a native thread"
