@@ -154,10 +154,8 @@ class Agent:
 
     def end_this_threads_step(self) -> None:
         """For a thread that has left the user's code, perhaps for good."""
-        ident, debugger = threading.get_ident(), self._debugger
-        if debugger is not None and ident in debugger.tracer.steps:
-            debugger.tracer.set_step(ident, None)
-            self.state.send({"type": "running", "thread": threads.number_of(ident)})
+        if self._debugger is not None:
+            self._debugger.give_up_step(threading.get_ident())
 
     def begin_step(self, step: int) -> None:
         state = self.state

@@ -132,6 +132,12 @@ class Debugger:
             if step.reason != "entry" or not self._state.has_client:
                 self.tracer.set_step(ident, None)
 
+    def give_up_step(self, ident: int) -> None:
+        """For a thread that may never reach another line. The hub would wait for its stop."""
+        if ident in self.tracer.steps:
+            self.tracer.set_step(ident, None)
+            self._state.send({"type": "running", "thread": threads.number_of(ident)})
+
     def report_files(self, is_last_look: bool = False) -> None:
         files = {spec["file"] for spec in self._state.breakpoints() if "file" in spec}
         if files and not self._state.is_worker and (news := self._files.news(files, is_last_look)):
@@ -145,8 +151,7 @@ class Debugger:
             self.planter.tick()
         for ident, step in list(self.tracer.steps.items()):
             if can_see_all_threads() and ident not in current_frames():
-                self.tracer.set_step(ident, None)
-                self._state.send({"type": "running", "thread": threads.number_of(ident)})
+                self.give_up_step(ident)
             elif step.reason == "pause" and not step.libraries and self._is_lost_in_a_library():
                 step.libraries = True
                 self.tracer.backend.refresh()

@@ -19,6 +19,7 @@ from rankdbg.job.code import live, loading, variants
 from rankdbg.job.code.instrumenter import instrumenter, set_hook
 from rankdbg.job.collectives.oplog import oplog
 from rankdbg.job.engine import frame_locals
+from rankdbg.job.engine.functions import is_short_for
 from rankdbg.job.engine.steps import Step
 from rankdbg.job.runtime import revisions, stacks, threads
 from rankdbg.job.runtime.frames import (
@@ -183,7 +184,7 @@ class Retries:
             (name, code)
             for path, code in _functions_in(module, folders)
             for name in self._names
-            if _is_named(path, name) and ("." in name or is_user(code.co_filename))
+            if is_short_for(name, path) and ("." in name or is_user(code.co_filename))
         ]
         plain = [code for _, code in matches if not code.co_flags & IS_RESUMABLE]
         instrumenter.retried.update(map(revisions.lineage_of, plain))
@@ -217,10 +218,3 @@ def _functions_in(code: CodeType, path: list[str]) -> Iterator[tuple[list[str], 
             if each.co_flags & IS_A_FUNCTION:
                 yield [*path, each.co_name], each
             yield from _functions_in(each, [*path, each.co_name])
-
-
-def _is_named(path: list[str], dotted: str) -> bool:
-    """Parts may be left out, as in a breakpoint's."""
-    *qualifiers, name = dotted.split(".")
-    parts = iter(path[:-1])
-    return path[-1] == name and all(each in parts for each in qualifiers)

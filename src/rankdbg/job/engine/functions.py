@@ -64,20 +64,24 @@ def _code_of(member: Any) -> CodeType | None:
 
 
 def is_named(code: CodeType, module_globals: dict[str, Any], dotted: str) -> bool:
-    """Parts may be left out, so `transformers.Trainer.train` finds `transformers.trainer.Trainer.train`."""
-    *qualifiers, name = dotted.split(".")
-    if code.co_name != name:
+    if code.co_name != dotted.rpartition(".")[2]:
         return False
     module = module_globals.get("__name__", "")
     if module in ("__main__", "__mp_main__"):
         stem = os.path.splitext(real_path(code.co_filename))[0]
         module = stem.replace(os.sep, ".") + ".__main__"
-    qualified = getattr(code, "co_qualname", None) or _owner_names(code, module_globals) + "." + name
-    parts = iter(f"{module}.{qualified}".split(".")[:-1])
-    return all(qualifier in parts for qualifier in qualifiers)
+    qualified = getattr(code, "co_qualname", None) or _owner_name(code, module_globals) + "." + code.co_name
+    return is_short_for(dotted, [*f"{module}.{qualified}".split(".")[:-1], code.co_name])
 
 
-def _owner_names(code: CodeType, module_globals: dict[str, Any]) -> str:
+def is_short_for(dotted: str, path: list[str]) -> bool:
+    """Parts may be left out, so `transformers.Trainer.train` finds `transformers.trainer.Trainer.train`."""
+    *qualifiers, name = dotted.split(".")
+    parts = iter(path[:-1])
+    return path[-1] == name and all(each in parts for each in qualifiers)
+
+
+def _owner_name(code: CodeType, module_globals: dict[str, Any]) -> str:
     """The class that defines `code`. Code objects know it only since 3.11."""
     owners = (kind for kind in _classes_in(module_globals) if _code_of(vars(kind).get(code.co_name)) is code)
     return next((kind.__name__ for kind in owners), "")
