@@ -63,6 +63,19 @@ def test_a_process_that_an_earlier_session_has_cut_off_waits_for_the_next_ones_s
     assert agent._must_wait(float("inf"))
 
 
+def test_a_second_session_hears_of_a_file_that_was_edited_during_the_first(agent, tmp_path):
+    (file := tmp_path / "job.py").touch()
+    state = agent.state
+    state.started_at -= 60
+    agent.start_over({})
+    state.settings, state.rank, state.channel = {}, 0, mock.Mock()
+    with mock.patch("rankdbg.job.agent.state.users_files", return_value={str(file)}):
+        state.tell_of_new_files()
+    state.channel.send.assert_called_once_with(
+        {"type": "loaded", "files": [str(file)], "edited": [str(file)]}
+    )
+
+
 def test_an_agent_that_has_lost_its_hub_keeps_no_value_alive_that_was_looked_at(agent):
     agent._debugger, value = mock.Mock(), threading.Event()
     agent._request_server()._variables.handle_for(Child("value", value))

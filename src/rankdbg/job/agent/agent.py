@@ -84,6 +84,7 @@ class Agent:
         with self.busy:
             self._connector.aim_at(variables, is_quiet=True)
             self.state.reset()
+            self.state.predates_the_hub = True
             self._requests, self._is_cut_off = None, False
             if self._debugger is not None:
                 self._debugger.start_over()

@@ -26,6 +26,7 @@ class AgentState:
         self.findings_names: dict[str, object] = {}  # what a check offers while it holds the job
         self.may_plant = True
         self.is_late = False  # the process has run without an agent, so its past is unknown
+        self.predates_the_hub = False  # so its files may have been edited before the hub could read them
         self.reset()
 
     def reset(self) -> None:
@@ -50,9 +51,8 @@ class AgentState:
         if is_wanted and not self.is_worker and self._modules_told != len(sys.modules):
             self._modules_told = len(sys.modules)
             if files := sorted(users_files() - self._files_told):
-                edited = (
-                    list(filter(self._may_be_edited, files)) if self.is_late and not self._files_told else []
-                )
+                are_old = self.predates_the_hub and not self._files_told
+                edited = [each for each in files if are_old and self._may_be_edited(each)]
                 self._files_told.update(files)
                 self.send({"type": "loaded", "files": files, "edited": edited})
 
