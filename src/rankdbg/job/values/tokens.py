@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections import UserDict
 from itertools import groupby
 from types import FrameType
@@ -70,12 +71,13 @@ def _rows(ids: Any) -> tuple[list[list[int]], int]:
 
 def _tokenizer() -> Any:
     """Wherever it is: a data collator often holds the only reference."""
-    kinds: dict[type, bool] = {}
-    for each in gc.get_objects():
-        kind = type(each)
-        if kind not in kinds:
-            kinds[kind] = any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
-        if kinds[kind]:
+    base = getattr(sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None)
+    kinds = [] if base is None else [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # Not `gc.get_objects`: a thread cannot finish a tuple while that list holds it.
+    for each in gc.get_referrers(*kinds):
+        if type(each) in kinds:
             return each
     raise LookupError("this rank has no Hugging Face tokenizer")
 
