@@ -1,6 +1,7 @@
 """`run --record` and `rankdbg replay`."""
 
 import stat
+import sys
 
 import pytest
 
@@ -156,6 +157,30 @@ def test_a_recording_is_private_has_no_secrets_and_keeps_to_its_limit(box):
     file.write_bytes(file.read_bytes().replace(b"recording 1", b"recording 9", 1))
     assert "newer than this rankdbg" in box.rankdbg("replay", "rec").err
     assert "holds rank 1, and not rank 0" in box.rankdbg("replay", "rec", "--rank", "0").err
+
+
+INTERRUPTED = """
+    import random, signal, sys
+
+    def out_of_time(number, frame):
+        raise RuntimeError("out of time")
+
+    def signal_inside_the_recorder(frame, event, argument):
+        if frame.f_code.co_name == "write" and frame.f_code.co_filename.endswith("recording.py"):
+            signal.raise_signal(signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, out_of_time)
+    try:
+        sys.setprofile(signal_inside_the_recorder)
+        random.seed(1)
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+def test_what_a_signals_handler_raises_in_the_recorder_reaches_the_job(box):
+    run = box.rankdbg("run", "--record", "rec", sys.executable, box.write(INTERRUPTED))
+    assert (run.status, run.out) == (0, "out of time\n")
 
 
 @pytest.mark.torch

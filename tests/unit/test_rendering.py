@@ -1,3 +1,6 @@
+import signal
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +26,22 @@ def test_a_huge_or_endless_value_gives_a_short_text():
     endless.append(endless)
     assert rendering.render(endless) == "[1, [...]]"
     assert len(rendering.render([list(range(1000))] * 1000)) < 2 * rendering.SHORT
+
+
+def test_what_a_signals_handler_raises_is_not_taken_for_a_changed_container():
+    class Signalled:
+        def __repr__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    def handler(number, frame):
+        raise RuntimeError("a worker has died")
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(RuntimeError, match="a worker has died"):
+            rendering.render([Signalled()], rendering.LONG)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_the_jobs_text_is_neither_markup_nor_terminal_control():

@@ -8,6 +8,7 @@ import io
 import sys
 from typing import Any
 
+from rankdbg.common.system import signal_errors
 from rankdbg.job.agent.host import Host
 from rankdbg.job.runtime.notes import notes
 
@@ -44,6 +45,7 @@ def _connect(address: str, roots: list[tuple[str, str]]) -> None:
         with contextlib.redirect_stderr(io.StringIO()):  # it prints a traceback before it raises
             client.settrace(host, port=int(port), suspend=False)
     except OSError as error:
+        signal_errors.pass_on(error)
         notes.say_once(
             f"Cannot reach PyCharm at {address} ({error.strerror or error}), so the job runs without it. "
             "Start the Python Debug Server first; from another machine, forward its port with `ssh -R`."

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterator
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats import recording, redaction
 from rankdbg.common.protocol.messages import Recording
+from rankdbg.common.system import signal_errors
 from rankdbg.job.agent.hooks import Hooks
 from rankdbg.job.collectives import gate
 from rankdbg.job.integrations.torch import arrivals, dispatch, raw
@@ -21,6 +22,7 @@ from rankdbg.job.integrations.torch.device import enqueued
 from rankdbg.job.integrations.torch.device.base import comes_true
 from rankdbg.job.replay import calls, nondeterminism, variables
 from rankdbg.job.replay.backlog import Backlog
+from rankdbg.job.runtime.errors import describe_error
 from rankdbg.job.runtime.imports import when_imported
 from rankdbg.job.runtime.notes import notes
 from rankdbg.job.runtime.patching import Function, wrap
@@ -92,7 +94,8 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            self._recording.stop(f"{type(error).__name__}: {error}")
+            self._recording.stop(describe_error(error))  # after a signal too, since an entry is lost
+            signal_errors.pass_on(error)
 
     def _tap(self, channel: str, live: Callable[[], Any]) -> Any:
         value = live()

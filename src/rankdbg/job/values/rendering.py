@@ -43,7 +43,8 @@ def is_complete(value: Any, text: str) -> bool:
     if type(value) in _PLAIN_BRACKETS or type(value) in _NAMED_BRACKETS:
         try:
             items = [*value, *value.values()] if isinstance(value, dict) else list(value)
-        except RuntimeError:  # a running thread changed it
+        except RuntimeError as error:  # a running thread changed it
+            signal_errors.pass_on(error)
             return False
         return all(is_complete(each, "") for each in items)
     return type(value) in _ATOMS or issubclass(type(value), (type, Enum)) or is_spelled_out(type(value))
@@ -70,7 +71,8 @@ class _Renderer:
             return f"{opening}...{closing}"
         try:
             parts = list(self._parts(value, (*outer, id(value))))
-        except RuntimeError:  # a running thread changed it
+        except RuntimeError as error:  # a running thread changed it
+            signal_errors.pass_on(error)
             parts = ["..."]
         if type(value) is tuple and len(value) == 1:
             closing = ",)"

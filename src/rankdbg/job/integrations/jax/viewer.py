@@ -6,6 +6,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from rankdbg.common.system import signal_errors
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.integrations.jax import readiness
 from rankdbg.job.integrations.jax.shards import Shards
@@ -110,6 +111,7 @@ def _view_of(kind: str, value: Any) -> Array:
         if not array.unreadable:
             array.data = Shards.of(value)
     except (RuntimeError, ValueError) as error:  # its computation has failed, as when a peer has died
+        signal_errors.pass_on(error)
         array.unreadable = str(error).partition("\n")[0][:200]
     if array.data is not None and array.data.shape != array.shape:
         array.is_shard = True

@@ -16,6 +16,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from rankdbg.common.domain import ranksets
 from rankdbg.common.protocol.messages import Place
+from rankdbg.common.system import signal_errors
 from rankdbg.job.agent.state import AgentState
 from rankdbg.job.collectives.oplog import Op, oplog
 from rankdbg.job.integrations.jax import readiness
@@ -124,6 +125,6 @@ def _cpu_seconds() -> float:
     others = {each.native_id for each in threading.enumerate() if each.ident != threads.main_ident()}
     seconds = time.process_time()
     for thread in filter(None, {*others, threading.get_native_id()}):
-        with contextlib.suppress(OSError):  # it has ended
+        with signal_errors.suppress(OSError):  # it has ended
             seconds -= time.clock_gettime((~thread << 3) | 6)  # Linux's number for a thread's CPU clock
     return seconds
