@@ -148,6 +148,18 @@ def test_large_integers_differ_by_their_exact_difference():
     assert "difference 3 at [1]" in differences(np.array([2**60] * 2), np.array([2**60 - 1, 2**60 + 3]))[""]
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "told"),
+    [
+        (np.float32(1), np.float32(1 + 2**-23), "1.00000012 against 1.0"),
+        (np.float32(0.1), np.float32(0.3), "0.3 against 0.1"),
+        (np.complex128(1j), np.complex128(1j + 2**-52 * 1j), "0+1.0000000000000002j against 0+1j"),
+    ],
+)
+def test_elements_that_differ_have_the_digits_to_show_it(one, other, told):
+    assert differences(np.array([one]), np.array([other]))[""].endswith(f": {told}")
+
+
 @pytest.mark.parametrize("kind", UNREAD)
 def test_what_only_reads_alike_is_not_compared(kind):
     assert compare(UNREAD[kind](0), UNREAD[kind](1))["skipped"]

@@ -89,12 +89,13 @@ class Comparison:
         array = self._array(path)
         with viewers.untouched():
             found = array.difference(index * CHUNK, (index + 1) * CHUNK, base64.b64decode(theirs))
+        our_element, their_element = summary.spell_apart(found.ours, found.theirs, array.dtype)
         return {
             "elements": found.elements,
             "largest": repr(found.largest),
             "index": unravel(found.at, tuple(array.data.shape)),
-            "theirs": summary.spell(found.theirs, array.dtype),
-            "ours": summary.spell(found.ours, array.dtype),
+            "theirs": their_element,
+            "ours": our_element,
         }
 
     def _text_of(self, value: Any) -> str:

@@ -58,13 +58,20 @@ def _content(array: Array, limit: int) -> list[str]:
     return words
 
 
-def spell(element: Any, dtype: str) -> str:
-    """With the digits that the type holds, so a float32's 0.1 does not read 0.10000000149011612."""
+def spell(element: Any, dtype: str, digits: int = 7) -> str:
+    """Rounded, so that a float32's 0.1 does not read 0.10000000149011612."""
     if isinstance(element, list):
         return f"[{', '.join(spell(each, dtype) for each in element)}]"
     if isinstance(element, float) and dtype != "float64":
-        return repr(float(f"{element:.7g}"))
-    return f"{element:.7g}" if isinstance(element, complex) else repr(element)[:80]
+        return repr(float(f"{element:.{digits}g}"))
+    return f"{element:.{digits}g}" if isinstance(element, complex) else repr(element)[:80]
+
+
+def spell_apart(one: Any, other: Any, dtype: str) -> tuple[str, str]:
+    """Two elements that differ, if only in their last bit."""
+    texts = spell(one, dtype), spell(other, dtype)
+    digits = 17 if dtype == "complex128" else 9
+    return texts if texts[0] != texts[1] else (spell(one, dtype, digits), spell(other, dtype, digits))
 
 
 def _brief(number: float) -> str:
