@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from rankdbg.job.agent.host import Host
-from rankdbg.job.values.viewers import Unread, Viewer
+from rankdbg.job.values.viewers import Unread, Viewer, is_a
 
 _RESOLVER = re.compile(r"\$\{.*:", re.DOTALL)
 
@@ -18,10 +18,9 @@ def install(host: Host) -> None:
 
 class ConfigViewer(Viewer):
     def state(self, value: Any) -> dict[str, Any] | None:
-        omegaconf = sys.modules.get("omegaconf")
-        if omegaconf is None or not issubclass(type(value), getattr(omegaconf, "Container", ())):
+        if not is_a(value, "omegaconf", "Container"):
             return None
-        written = omegaconf.OmegaConf.to_container(value, resolve=False)
+        written = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
         content = _marked(written, is_root=value._get_parent() is None)
         has_names = type(content) is dict and set(map(type, content)) == {str}
         return content if has_names else {"content": content}

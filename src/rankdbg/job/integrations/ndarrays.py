@@ -12,7 +12,7 @@ from rankdbg.job.integrations import tables
 from rankdbg.job.runtime.errors import describe_error
 from rankdbg.job.values import exact, parts, viewers
 from rankdbg.job.values.array import PIECE, Array, Difference, Moments, UnreadableError, flat_views
-from rankdbg.job.values.viewers import Unread, Viewer
+from rankdbg.job.values.viewers import Unread, Viewer, is_a
 
 _MAX_OBJECTS = 1 << 22  # in an array that is compared as a list of them
 _MAX_CONVERTED = 1 << 26  # elements of an array that cannot be read in pieces
@@ -22,16 +22,12 @@ def install(host: Host) -> None:
     host.add_viewer(NumpyViewer())
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
-
-
 def _has(value: object, method: str) -> bool:
     return any(vars(kind).get(method) is not None for kind in type(value).__mro__)
 
 
 def _is_convertible(value: object) -> bool:
-    return (_has(value, "__array__") or _has(value, "__dlpack__")) and not _is_a(value, "numpy", "generic")
+    return (_has(value, "__array__") or _has(value, "__dlpack__")) and not is_a(value, "numpy", "generic")
 
 
 def _is_narrow(dtype: Any) -> bool:
@@ -41,12 +37,12 @@ def _is_narrow(dtype: Any) -> bool:
 
 class NumpyViewer(Viewer):
     def is_array(self, value: object) -> bool:
-        return _is_a(value, "numpy", "ndarray")
+        return is_a(value, "numpy", "ndarray")
 
     def view(self, value: Any) -> Array:
         array = NumpyArray(type(value).__name__, value.shape, value.dtype)
         array.data = sys.modules["numpy"].asarray(value)
-        if _is_a(value, "numpy.ma", "MaskedArray"):
+        if is_a(value, "numpy.ma", "MaskedArray"):
             array.companions["mask"] = sys.modules["numpy.ma"].getmaskarray(value)
         return array
 
@@ -68,9 +64,9 @@ class NumpyViewer(Viewer):
             except Exception as error:
                 signal_errors.pass_on(error)
                 return {"values": Unread("...", describe_error(error))}
-        if _is_a(value, "numpy.random", "Generator"):
+        if is_a(value, "numpy.random", "Generator"):
             return {"state": value.bit_generator.state}
-        return {"state": value.get_state(False)} if _is_a(value, "numpy.random", "RandomState") else None
+        return {"state": value.get_state(False)} if is_a(value, "numpy.random", "RandomState") else None
 
     def _is_of_objects(self, value: Any) -> bool:
         return self.is_array(value) and value.dtype.kind == "O" and value.size <= _MAX_OBJECTS
@@ -177,7 +173,7 @@ def _converted(value: Any) -> Array:
 
 
 def _is_the_same(one: Any, other: Any) -> bool:
-    are_arrays = _is_a(one, "numpy", "ndarray") and _is_a(other, "numpy", "ndarray")
+    are_arrays = is_a(one, "numpy", "ndarray") and is_a(other, "numpy", "ndarray")
     return are_arrays and one.__array_interface__ == other.__array_interface__
 
 

@@ -6,6 +6,7 @@ import sys
 from typing import Any, Callable, Dict
 
 from rankdbg.job.values import inspection
+from rankdbg.job.values.viewers import is_a
 
 State = Dict[str, Any]
 
@@ -16,8 +17,7 @@ _NOT_IN_A_LIST = ("dictionary<", "extension<", "union<")  # Arrow's types that `
 def reader_of(value: Any) -> Callable[[Any], State] | None:
     """What gives all of its content, if that is known."""
     for module, names, reader in _READERS:
-        kinds = tuple(getattr(sys.modules.get(module), name, ()) for name in names.split())
-        if issubclass(type(value), kinds):
+        if any(is_a(value, module, name) for name in names.split()):
             is_lossy = reader is _arrow_column and any(each in str(value.type) for each in _NOT_IN_A_LIST)
             return None if is_lossy else reader
     return None

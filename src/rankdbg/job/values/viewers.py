@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from types import FrameType
-from typing import Any, ContextManager, Iterator, NamedTuple
+from typing import Any, ContextManager, Iterable, Iterator, NamedTuple, TypeVar
 
 from rankdbg.job.values.array import Array
+
+T = TypeVar("T")
 
 
 class Part(NamedTuple):
@@ -92,6 +95,11 @@ class Viewer:
 viewers: list[Viewer] = []
 
 
+def is_a(value: object, module: str, name: str) -> bool:
+    """It imports nothing. Not `isinstance`, which reads `__class__`, and so makes a lazy proxy load."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
 def is_array(value: object) -> bool:
     return any(each.is_array(value) for each in viewers)
 
@@ -103,27 +111,34 @@ def array_view(value: object) -> Array | None:
 def content(value: object) -> Array | None:
     """Its own framework's viewer comes first, since another may convert any array."""
     asked = [each for each in viewers if each.is_array(value)] or viewers
-    return next((found for each in asked if (found := each.content(value)) is not None), None)
+    return _first(each.content(value) for each in asked)
 
 
 def brief(value: object) -> str | None:
-    return next(filter(None, (each.brief(value) for each in viewers)), None)
+    return _first(each.brief(value) for each in viewers)
 
 
 def members(value: object) -> dict[str, Any] | None:
-    return next((found for each in viewers if (found := each.members(value)) is not None), None)
+    return _first(each.members(value) for each in viewers)
 
 
 def state(value: object) -> dict[str, Any] | None:
-    return next((found for each in viewers if (found := each.state(value)) is not None), None)
+    return _first(each.state(value) for each in viewers)
 
 
 def parameters(model: object) -> list[Parameter] | None:
-    return next((found for each in viewers if (found := each.parameters(model)) is not None), None)
+    return _first(each.parameters(model) for each in viewers)
 
 
 def paths_in(model: object) -> dict[int, str | None] | None:
-    return next((found for each in viewers if (found := each.paths_in(model)) is not None), None)
+    return _first(each.paths_in(model) for each in viewers)
+
+
+def _first(answers: Iterable[T | None]) -> T | None:
+    for each in answers:
+        if each is not None:
+            return each
+    return None
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from rankdbg.job.integrations.jax import readiness
 from rankdbg.job.integrations.jax.shards import Shards
 from rankdbg.job.integrations.ndarrays import NumpyArray
 from rankdbg.job.values.array import Array
-from rankdbg.job.values.viewers import Viewer
+from rankdbg.job.values.viewers import Viewer, is_a
 
 _MAX_BYTES_FETCHED = 1 << 28  # from an accelerator, whose shards can only be copied whole
 _HOW_TO_SEE_VALUES = (
@@ -21,12 +21,8 @@ _HOW_TO_SEE_VALUES = (
 )
 
 
-def _class(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(f"jax._src.{module}"), name, ())
-
-
 def _is_a_tracer(value: object) -> bool:
-    return issubclass(type(value), _class("core", "Tracer"))
+    return is_a(value, "jax._src.core", "Tracer")
 
 
 def _is_a_key(value: object) -> bool:
@@ -44,7 +40,7 @@ class JaxViewer(Viewer):
     def is_array(self, value: object) -> bool:
         if _is_a_tracer(value):
             return hasattr(value.aval, "shape")  # type: ignore[attr-defined]
-        return issubclass(type(value), (_class("array", "ArrayImpl"), Shards)) or _is_a_key(value)
+        return is_a(value, "jax._src.array", "ArrayImpl") or type(value) is Shards or _is_a_key(value)
 
     def view(self, value: Any) -> Array:
         if type(value) is Shards:  # a row of one
@@ -61,7 +57,7 @@ class JaxViewer(Viewer):
         return array
 
     def slow_reprs(self) -> list[type]:
-        kind = _class("array", "ArrayImpl")
+        kind = getattr(sys.modules.get("jax._src.array"), "ArrayImpl", None)
         return [kind] if kind and "__repr__" in vars(kind) else []
 
     def remark_at_a_stop(self, frame: FrameType) -> str | None:
@@ -78,7 +74,8 @@ class JaxViewer(Viewer):
 
 def _is_compiling() -> bool:
     """Also where the frame has its tracers only inside containers."""
-    trace = getattr(_class("core", "trace_ctx"), "trace", None)
+    context = getattr(sys.modules.get("jax._src.core"), "trace_ctx", None)
+    trace = getattr(context, "trace", None)
     while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
