@@ -14,7 +14,7 @@ from typing import Any
 from rankdbg.common.protocol.messages import UNSURE, ChunkDifference, Fingerprint, Leaf, OpenedPart
 from rankdbg.common.system import signal_errors
 from rankdbg.job.runtime.errors import describe_error
-from rankdbg.job.values import exact, parts, rendering, summary, viewers
+from rankdbg.job.values import exact, inspection, parts, rendering, summary, viewers
 from rankdbg.job.values.array import Array, UnreadableError, unravel
 from rankdbg.job.values.digests import CHUNK, FULL_EFFORT, Hasher, Kept, companions_of
 from rankdbg.job.values.parts import Block, Part, Slice
@@ -133,7 +133,7 @@ def fingerprints(variables: dict[str, Any]) -> dict[str, Fingerprint]:
     return {
         name: fingerprint(value)
         for name, value in variables.items()
-        if name.isidentifier() and not name.startswith("__") and not issubclass(type(value), ModuleType)
+        if inspection.is_listed(name) and not issubclass(type(value), ModuleType)
     }
 
 

@@ -5,12 +5,11 @@ Effort is counted, and not timed, so that ranks with equal values give up at the
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict, deque
 from hashlib import blake2b
 from typing import Any, Callable
 
 from rankdbg.common.protocol.messages import UNSURE
-from rankdbg.job.values import exact, parts, unread, viewers
+from rankdbg.job.values import exact, parts, rendering, unread, viewers
 from rankdbg.job.values.array import Array, UnreadableError
 from rankdbg.job.values.parts import Part, Slice
 
@@ -26,19 +25,6 @@ _MAX_SKIPPED = 10
 _MAX_ELEMENTS = 1 << 33
 _MAX_DEPTH = 60
 _MAX_NESTED_OBJECTS = 4
-_RENDERED_IN_PART = (
-    str,
-    bytes,
-    bytearray,
-    list,
-    tuple,
-    set,
-    frozenset,
-    dict,
-    OrderedDict,
-    defaultdict,
-    deque,
-)
 
 
 class Kept:
@@ -228,9 +214,9 @@ class Hasher:
 
 
 def _has_its_own_repr(value: object) -> bool:
-    """One that may spell out every item. `rendering` reads only the start of the built-in kinds."""
+    """One that may spell out every item."""
     kind = type(value)
-    return kind not in _RENDERED_IN_PART and kind.__repr__ is not object.__repr__ and not viewers.brief(value)
+    return not (rendering.reads_in_part(kind) or kind.__repr__ is object.__repr__ or viewers.brief(value))
 
 
 def companions_of(part: Part, array: Array) -> list[Part]:

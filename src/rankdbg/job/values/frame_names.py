@@ -11,7 +11,7 @@ from rankdbg.common.protocol.messages import Frame
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.runtime.frames import is_hidden, is_plumbing, walk
 from rankdbg.job.runtime.stacks import Entry
-from rankdbg.job.values import viewers
+from rankdbg.job.values import inspection, viewers
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import FrameFacts
@@ -48,7 +48,7 @@ def facts_of(frame: FrameType) -> FrameFacts:
     last = max(line or 0 for _, line in dis.findlinestarts(code))
     return {
         "arguments": list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]),
-        "locals": [name for name in own if name.isidentifier() and not name.startswith("__")],
+        "locals": list(filter(inspection.is_listed, own)),
         "globals": list(filter(str.isidentifier, list(frame.f_globals))),
         "lines": [code.co_firstlineno, last],
     }

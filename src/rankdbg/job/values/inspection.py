@@ -25,6 +25,11 @@ _deadlines: dict[int, float] = {}
 _real_reprs: dict[Any, Callable[..., str]] = {}
 
 
+def is_listed(name: str) -> bool:
+    """Of a frame's variable. Python's own, such as `__name__` and a comprehension's `.0`, are not."""
+    return name.isidentifier() and not name.startswith("__")
+
+
 def attributes(value: object) -> dict[str, Any]:
     """What an object stores. Properties are left out: they are the job's code, and may do anything."""
     if (members := viewers.members(value)) is not None:

@@ -13,9 +13,18 @@ SHORT = 240  # for a row in the Variables pane
 LONG = 20_000  # for what the user asked to see
 _MAX_DEPTH = 12
 _PRETTY_WIDTH = 88
-_PLAIN_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
-_NAMED_BRACKETS: dict[type, str] = {OrderedDict: "{}", defaultdict: "{}", frozenset: "{}", deque: "[]"}
-_ATOMS = (int, float, complex, bool, str, bytes, bytearray, range, type(None))
+_BRACKETS: dict[type, tuple[str, str]] = {
+    list: ("[", "]"),
+    tuple: ("(", ")"),
+    set: ("{", "}"),
+    dict: ("{", "}"),
+    frozenset: ("frozenset({", "})"),
+    OrderedDict: ("OrderedDict({", "})"),
+    defaultdict: ("defaultdict({", "})"),
+    deque: ("deque([", "])"),
+}
+_TEXTS = (str, bytes, bytearray)
+_ATOMS = (int, float, complex, bool, range, type(None), *_TEXTS)
 _MODULES_OF_VALUES = {
     "datetime",
     "fractions",
@@ -40,7 +49,7 @@ def is_complete(value: Any, text: str) -> bool:
     """Whether `render` has given all of the content."""
     if "..." in text:
         return False
-    if type(value) in _PLAIN_BRACKETS or type(value) in _NAMED_BRACKETS:
+    if type(value) in _BRACKETS:
         try:
             items = [*value, *value.values()] if isinstance(value, dict) else list(value)
         except RuntimeError as error:  # a running thread changed it
@@ -48,6 +57,11 @@ def is_complete(value: Any, text: str) -> bool:
             return False
         return all(is_complete(each, "") for each in items)
     return type(value) in _ATOMS or issubclass(type(value), (type, Enum)) or is_spelled_out(type(value))
+
+
+def reads_in_part(kind: type) -> bool:
+    """Whether `render` reads only the start of a large one."""
+    return kind in _BRACKETS or kind in _TEXTS
 
 
 def is_spelled_out(kind: type) -> bool:
@@ -63,10 +77,9 @@ class _Renderer:
         self._pretty = pretty
 
     def render(self, value: Any, outer: tuple[int, ...]) -> str:
-        brackets = _brackets_of(value)
-        if brackets is None:
+        if type(value) not in _BRACKETS or not value:
             return self._leaf(value)
-        opening, closing = brackets
+        opening, closing = _BRACKETS[type(value)]
         if id(value) in outer or len(outer) > _MAX_DEPTH:
             return f"{opening}...{closing}"
         try:
@@ -108,16 +121,7 @@ class _Renderer:
     def _repr(self, value: Any, room: int) -> str:
         if room <= SHORT and (brief := viewers.brief(value)):
             return brief
-        if type(value) in (str, bytes, bytearray):
+        if type(value) in _TEXTS:
             return repr(value[: room + 1])
         # What the user has asked for by name may take its time, and can be interrupted.
         return slow_reprs.timely_repr(value) if self._is_a_row else repr(value)
-
-
-def _brackets_of(value: Any) -> tuple[str, str] | None:
-    kind = type(value)
-    if kind in _PLAIN_BRACKETS and value:
-        return _PLAIN_BRACKETS[kind][0], _PLAIN_BRACKETS[kind][1]
-    if kind in _NAMED_BRACKETS and value:
-        return f"{kind.__name__}({_NAMED_BRACKETS[kind][0]}", f"{_NAMED_BRACKETS[kind][1]})"
-    return None

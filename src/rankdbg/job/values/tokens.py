@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections import UserDict
 from itertools import groupby
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rankdbg.job.engine import frame_locals
-from rankdbg.job.values import viewers
+from rankdbg.job.values import parts, viewers
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import Decoded
@@ -53,7 +52,7 @@ def decode(batch: Any) -> Decoded:
 
 
 def _is_a_mapping(value: object) -> bool:
-    return issubclass(type(value), (dict, UserDict))
+    return issubclass(type(value), parts.MAPPINGS)
 
 
 def _rows(ids: Any) -> tuple[list[list[int]], int]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections import UserDict, deque
 from functools import partial
 from itertools import count, islice
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
+from operator import setitem
+from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from rankdbg.common.protocol.messages import Value
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.values import array_children, evaluation, inspection, rendering, slow_reprs, viewers
 from rankdbg.job.values.array import Array
+from rankdbg.job.values.exact import CODE, SETS
+from rankdbg.job.values.parts import CONTAINERS, MAPPINGS, SEQUENCES
 
 MAX_CHILDREN = 1000  # in one answer, for editors that do not page
 _ATOMS = (int, float, complex, bool, str, bytes, type(None), range, array_children.Text)
-_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, MethodType)
-_SEQUENCES = (list, tuple, set, frozenset, deque)
 _LITERAL_KEYS = (str, int, float, bool, type(None))
 
 
@@ -88,7 +88,7 @@ class Variables:
 
     def assign(self, handle: int, name: str, value: object) -> Value:
         node = self._node(handle)
-        start = int(name) if name.isdecimal() and _is_a(node.value, _SEQUENCES) else 0
+        start = int(name) if name.isdecimal() and _is_a(node.value, SEQUENCES) else 0
         for child in (*_named(node), *_indexed(node, start, start + MAX_CHILDREN)):
             if child.name == name and child.assign is not None:
                 child.assign(value)
@@ -115,7 +115,7 @@ def _has_children(value: object) -> bool:
 def _indexed_length(value: Any) -> int:
     if (array := viewers.array_view(value)) is not None:
         return array_children.length(array)
-    return len(value) if _is_a(value, (*_SEQUENCES, dict, UserDict)) and type(value) is not Scope else 0
+    return len(value) if _is_a(value, CONTAINERS) and type(value) is not Scope else 0
 
 
 def _indexed(node: Child, start: int, stop: int) -> Iterator[Child]:
@@ -125,15 +125,15 @@ def _indexed(node: Child, start: int, stop: int) -> Iterator[Child]:
     if (array := viewers.array_view(value)) is not None:
         yield from _rows(node, array, start, stop)
         return
-    is_mapping = _is_a(value, (dict, UserDict))
+    is_mapping = _is_a(value, MAPPINGS)
+    can_set = hasattr(type(value), "__setitem__")
     for key, item in list(islice(value.items() if is_mapping else enumerate(value), start, stop)):
-        reachable = node.expression and type(key) in _LITERAL_KEYS and not _is_a(value, (set, frozenset))
-        can_set = hasattr(type(value), "__setitem__")
+        reachable = node.expression and type(key) in _LITERAL_KEYS and not _is_a(value, SETS)
         yield Child(
             rendering.render(key, 80),
             item,
             f"{node.expression}[{key!r}]" if reachable else "",
-            (lambda new, key=key: value.__setitem__(key, new)) if can_set else None,  # type: ignore[misc]
+            partial(setitem, value, key) if can_set else None,
         )
 
 
@@ -163,19 +163,19 @@ def _named(node: Child) -> Iterator[Child]:
 
 def _in_scope(scope: Scope) -> Iterator[Child]:
     frame = scope.frame
+
+    def assign(name: str, new: object) -> None:
+        if scope.is_global:
+            frame.f_globals[name] = new
+        else:
+            evaluation.assign(frame, name, new, may_assign=scope.may_assign)
+
     for value in scope.returned:
         yield Child("(returned)", value)
     is_module = scope.is_global or frame_locals.is_module(frame)
     items = list((frame.f_globals if scope.is_global else frame_locals.read(frame)).items())
     if is_module:
-        items.sort(key=lambda item: _is_a(item[1], _CODE))  # data first, imports and functions after
+        items.sort(key=lambda item: _is_a(item[1], CODE))  # data first, imports and functions after
     for name, value in items:
-        if name.isidentifier() and not name.startswith("__"):
-
-            def assign(new: object, name: str = name) -> None:
-                if scope.is_global:
-                    frame.f_globals[name] = new
-                else:
-                    evaluation.assign(frame, name, new, may_assign=scope.may_assign)
-
-            yield Child(name, value, name, assign)
+        if inspection.is_listed(name):
+            yield Child(name, value, name, partial(assign, name))
