@@ -51,7 +51,7 @@ class Comparison:
             if room <= 0 or hasher.is_spent:
                 break
             if part.path in buckets:
-                inner = [(each, hasher.digest(each)) for each in buckets[part.path]]
+                inner = hasher.with_digests(buckets[part.path])
             elif not (inner := _open(part, hasher)):
                 continue
             self._parts.update((each.path, each) for each, _ in inner)
@@ -99,17 +99,10 @@ class Comparison:
         }
 
     def _text_of(self, value: Any) -> str:
-        if (
-            not self._has_a_huge_repr
-            or type(value) in (*exact.SCALARS, str, bytes)
-            or viewers.is_array(value)
-        ):
+        kind = type(value)
+        if not self._has_a_huge_repr or kind in (*exact.SCALARS, str, bytes) or viewers.is_array(value):
             return rendering.render(value)
-        return (
-            _size_of(value)
-            if issubclass(type(value), parts.CONTAINERS + exact.TEXTS)
-            else object.__repr__(value)
-        )
+        return _size_of(value) if issubclass(kind, parts.CONTAINERS + exact.TEXTS) else object.__repr__(value)
 
     def _array(self, path: str) -> Array:
         array = viewers.content(self._parts[path].value)
@@ -142,20 +135,19 @@ def _open(part: Part, hasher: Hasher) -> list[tuple[Part, str]]:
     value = part.value
     if part.path.endswith(".__class__"):  # its attributes are listed as the instance's
         return []
-    kind = (part.child(".__class__", type(value)), exact.hash_of(type(value).__name__))
     if type(value) is Block:
-        inner = [] if parts.is_keyed(value.owner.value) else parts.in_run(value)
-    elif type(value) is Slice or issubclass(type(value), exact.TEXTS):
-        inner = parts.slices(part)
-    elif (array := viewers.content(value)) is not None:
-        others = [(each, hasher.digest(each)) for each in companions_of(part, array)]
+        return [] if parts.is_keyed(value.owner.value) else hasher.with_digests(parts.in_run(value))
+    if type(value) is Slice or issubclass(type(value), exact.TEXTS):
+        return hasher.with_digests(parts.slices(part))
+    if (array := viewers.content(value)) is not None:
+        others = hasher.with_digests(companions_of(part, array))
         return [(part, exact.hash_of(hasher.content_of_array(part, array))), *others] if others else []
-    elif parts.is_long(value):
+    kind = (part.child(".__class__", type(value)), exact.hash_of(type(value).__name__))
+    if parts.is_long(value):
         blocks = [(part.block(number), digest) for number, digest in hasher.blocks(part).items()]
-        return [kind, *blocks, *((each, hasher.digest(each)) for each in parts.order_of(part))]
-    elif inner := parts.inside(part):
-        return [kind, *((each, hasher.digest(each)) for each in inner)]
-    return [(each, hasher.digest(each)) for each in inner]
+        return [kind, *blocks, *hasher.with_digests(parts.order_of(part))]
+    inner = hasher.with_digests(parts.inside(part))
+    return [kind, *inner] if inner else []
 
 
 def _contents_of_buckets(wanted: list[Part]) -> dict[str, list[Part]]:

@@ -68,6 +68,9 @@ class Hasher:
         text = self._text(part)
         return UNSURE * text.startswith(UNSURE) + exact.hash_of(text)
 
+    def with_digests(self, inner: list[Part]) -> list[tuple[Part, str]]:
+        return [(each, self.digest(each)) for each in inner]
+
     def blocks(self, part: Part) -> dict[int, str]:
         """The digests of a long container's blocks."""
         found: dict[int, str] | None = self._kept.get("blocks", part)

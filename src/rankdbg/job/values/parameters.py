@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from types import FrameType
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING
 
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.values import inspection, viewers
@@ -20,8 +20,7 @@ _SAMPLE_ELEMENTS = 1 << 16
 
 
 def of_the_largest_model(frames: list[FrameType]) -> list[Parameter]:
-    candidates = {id(each): each for frame in frames for each in _models_near(frame)}
-    found = max((viewers.parameters(each) or [] for each in candidates.values()), key=len, default=[])
+    found = max((viewers.parameters(each) or [] for each in _candidates(frames)), key=len, default=[])
     if not found:
         raise LookupError("no frame of this rank has a model. Name it, as in `params trainer.model`")
     return found
@@ -29,15 +28,19 @@ def of_the_largest_model(frames: list[FrameType]) -> list[Parameter]:
 
 def module_paths(frames: list[FrameType]) -> list[str]:
     """Of all the models in sight."""
-    models = {id(each): each for frame in frames for each in _models_near(frame)}.values()
-    return sorted({path for each in models for path in (viewers.paths_in(each) or {}).values() if path})
+    tables = (viewers.paths_in(each) or {} for each in _candidates(frames))
+    return sorted({path for table in tables for path in table.values() if path})
 
 
-def _models_near(frame: FrameType) -> Iterator[object]:
-    for name, value in frame_locals.read(frame).items():
-        yield value
-        if name in ("self", "trainer"):
-            yield inspection.attributes(value).get("model")
+def _candidates(frames: list[FrameType]) -> list[object]:
+    """What may be a model, each once."""
+    found: list[object] = []
+    for frame in frames:
+        for name, value in frame_locals.read(frame).items():
+            found.append(value)
+            if name in ("self", "trainer"):
+                found.append(inspection.attributes(value).get("model"))
+    return list({id(each): each for each in found}.values())
 
 
 def of(model: object) -> list[Parameter]:
@@ -67,9 +70,11 @@ def rows(parameters: list[Parameter]) -> list[ParameterRow]:
 
 
 def _share(part: Part | str, is_hurried: bool) -> Share | str:
-    array = None if isinstance(part, str) else viewers.array_view(part.tensor)
-    if isinstance(part, str) or array is None or array.data is None:
-        return part if isinstance(part, str) else array.unreadable if array else "no array"
+    if isinstance(part, str):
+        return part
+    array = viewers.array_view(part.tensor)
+    if array is None or array.data is None:
+        return array.unreadable if array else "no array"
     sample = thinned(array.data, _SAMPLE_ELEMENTS) if is_hurried else array.data
     try:
         with viewers.untouched():

@@ -31,7 +31,7 @@ def statistics(array: Array, limit: int, *, with_spread: bool = False) -> dict[s
     return found
 
 
-def summarize(array: Array, limit: int = EXACT_ELEMENTS) -> str:
+def summarize(array: Array, limit: int) -> str:
     words = [f"{array.kind}{list(array.shape)}", array.dtype, array.device, *array.remarks]
     if array.data is None:
         words.append(f"({array.unreadable})")
