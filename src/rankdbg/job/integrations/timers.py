@@ -36,7 +36,7 @@ class _Timers:
             if timer.treatment == "variable":
                 self._set_variable(timer)
             elif timer.treatment == "note" and not timer.function:
-                self._running[timer] = _default_of(timer)
+                self._running[timer] = _time_of(timer)
         for function in dict.fromkeys(each.function for each in timers if each.function):
             of_it = [each for each in timers if each.function == function]
             when_imported(module, _FEATURE, partial(self._wrap, of_it))
@@ -64,7 +64,7 @@ class _Timers:
             os.environ.setdefault(timer.name, str(LIFTED_SECONDS))
         value = os.environ.get(timer.name)
         if value != str(LIFTED_SECONDS):
-            self._running[timer] = _default_of(timer) if value is None else f"which you set to {value}"
+            self._running[timer] = _time_of(timer, value)
 
     def _wrap(self, timers: list[Timer], module: ModuleType) -> None:
         treatment = timers[0].treatment
@@ -87,7 +87,7 @@ class _Timers:
             wrap(target, name, changed)
 
     def _note_defaults(self, timers: list[Timer]) -> None:
-        self._running.update({each: _default_of(each) for each in timers})
+        self._running.update({each: _time_of(each) for each in timers})
 
     def _pass(self, timers: list[Timer], call: Call) -> None:
         """All of them or none, and in the order of their defaults, which the framework may check."""
@@ -99,7 +99,7 @@ class _Timers:
             if can_lift:
                 call.set(timer.name, timedelta(seconds=LIFTED_SECONDS + timer.seconds))
             else:
-                self._running[timer] = _default_of(timer) if value is None else f"which you set to {value}"
+                self._running[timer] = _time_of(timer, value)
 
     def _feed_watchdog(self, call: Call) -> None:
         """Its time starts anew after each pause, so it keeps the user's value, and still finds a hang."""
@@ -112,5 +112,5 @@ class _Timers:
             call.set("get_counter", get_counter)
 
 
-def _default_of(timer: Timer) -> str:
-    return f"{timer.seconds:g} s by default"
+def _time_of(timer: Timer, given: object = None) -> str:
+    return f"{timer.seconds:g} s by default" if given is None else f"which you set to {given}"

@@ -94,11 +94,8 @@ def _split(words: list[str]) -> tuple[dict[str, str], list[str]]:
 
 def _started_by(launch: Launch, options: dict[str, str], rest: list[str]) -> Launch:
     if "--no_python" in options:
-        inner = (
-            launches.parse_python(ProcessStart(rest, dict(os.environ), launch.cwd))
-            if launchers.is_python(rest[0])
-            else None
-        )
+        start = ProcessStart(rest, dict(os.environ), launch.cwd)
+        inner = launches.parse_python(start) if launchers.is_python(rest[0]) else None
         if inner is None:
             raise UsageError(
                 f"The launcher starts {rest[0]}, which is not Python.", "Give `solo` that command."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from functools import partial
 from types import ModuleType
 from typing import Any, Callable
 
@@ -41,12 +42,12 @@ def tap_seeds(tap: Tap) -> None:
     def on_random(random: Any) -> None:
         version, state, gauss = tap("random state", random.getstate)
         random.setstate((version, tuple(state), gauss))
-        wrap(random, "seed", lambda *args, **kwargs: seed("random.seed", *args, **kwargs))
+        wrap(random, "seed", partial(seed, "random.seed"))
 
     def on_numpy(random: Any) -> None:
         name, state, *rest = random.get_state()
         random.set_state(tuple(tap("numpy state", lambda: [name, state.tolist(), *rest])))
-        wrap(random, "seed", lambda *args, **kwargs: seed("numpy.seed", *args, **kwargs))
+        wrap(random, "seed", partial(seed, "numpy.seed"))
         wrap(
             random.bit_generator,
             "randbits",
@@ -64,7 +65,7 @@ def tap_seeds(tap: Tap) -> None:
             "seed",
             lambda original: torch.random.manual_seed(tap("torch.seed", original)).initial_seed(),
         )
-        wrap(torch, "manual_seed", lambda *args, **kwargs: seed("torch.manual_seed", *args, **kwargs))
+        wrap(torch, "manual_seed", partial(seed, "torch.manual_seed"))
 
     when_imported("random", _FEATURE, on_random)
     when_imported("numpy.random", _FEATURE, on_numpy)
@@ -114,20 +115,12 @@ def tap_stores(tap: Tap) -> None:
 
 
 def _to_json(value: Any) -> Any:
-    return (
-        value.decode("latin-1")
-        if isinstance(value, bytes)
-        else list(map(_to_json, value))
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, list):
+        return list(map(_to_json, value))
+    return value.decode("latin-1") if isinstance(value, bytes) else value
 
 
 def _from_json(value: Any) -> Any:
-    return (
-        value.encode("latin-1")
-        if isinstance(value, str)
-        else list(map(_from_json, value))
-        if isinstance(value, list)
-        else value
-    )
+    if isinstance(value, list):
+        return list(map(_from_json, value))
+    return value.encode("latin-1") if isinstance(value, str) else value

@@ -50,9 +50,9 @@ class Player:
             self._end(channel)
         else:
             self._leave(f"it calls {channel}, which the recorded rank did not.")
-        return (
-            None if channel.startswith("store.wait") else "0" if channel.startswith("store.get") else live()
-        )
+        if channel.startswith("store.wait"):
+            return None
+        return "0" if channel.startswith("store.get") else live()
 
     def _answer(self, call: dispatch.Call) -> Any:
         if gate.is_guarded():

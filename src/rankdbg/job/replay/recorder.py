@@ -114,10 +114,8 @@ class Recorder:
         number = next(self._numbers)
         with self._stopping_on_errors():
             self._write_what_has_come()
-            header, sent = (
-                {"channel": calls.CHANNEL, "number": number, **calls.describe(call)},
-                calls.sent_by(call),
-            )
+            header = {"channel": calls.CHANNEL, "number": number, **calls.describe(call)}
+            sent = calls.sent_by(call)
             copies = raw.copies(sent)
             if copies.are_the_jobs:
                 header["checksum"] = raw.checksum(sent)

@@ -56,9 +56,8 @@ def run(
     try:
         job.run()
     except BaseException:
-        if (
-            keeps_going or not player.has_ended
-        ):  # on its way out through C++, our exception may become another
+        # On its way out through C++, EndOfRecording may become another exception.
+        if keeps_going or not player.has_ended:
             raise
     else:
         player.say_what_is_left()
