@@ -108,6 +108,33 @@ def test_a_crash_comes_again_and_can_be_debugged(box, backend):
     assert "AssertionError: at step 40" in run.err
 
 
+BY_CHANCE = """
+    import time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    store = dist.distributed_c10d._get_default_store()
+    store.set("key", "value")
+    torch.manual_seed(time.time_ns())  # @seed
+    import numpy.random
+    print("rank 0", torch.rand(1).item(), numpy.random.rand(), store.get("key"), flush=True)
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.torch
+def test_what_is_typed_at_a_stop_is_neither_recorded_nor_replayed(box):
+    job = box.write(BY_CHANCE)
+    typed = "p torch.manual_seed(7).initial_seed(), store.get('key'), __import__('numpy.random').__name__"
+    recorded, replayed = (
+        box.debug(command, typed, "continue", breaks=[job.at("seed")], options=options)
+        for command, options in [
+            (plain_ranks(1, job, fresh=True), ["--record", "rec"]),
+            (["rankdbg", "replay", "rec"], []),
+        ]
+    )
+    assert values(replayed.answers[0]) == values(recorded.answers[0]) == {0: "(7, b'value', 'numpy')"}
+    assert lines_of(0, replayed.err)[-1:] == lines_of(0, recorded.err) != []
+
+
 @pytest.mark.torch
 def test_a_recording_that_is_cut_short_replays_up_to_its_last_whole_entry(box):
     (box.folder / "kill").touch()
@@ -178,6 +205,7 @@ INTERRUPTED = """
 """
 
 
+@pytest.mark.matrix
 def test_what_a_signals_handler_raises_in_the_recorder_reaches_the_job(box):
     run = box.rankdbg("run", "--record", "rec", sys.executable, box.write(INTERRUPTED))
     assert (run.status, run.out) == (0, "out of time\n")

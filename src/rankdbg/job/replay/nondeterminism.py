@@ -9,6 +9,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any, Callable
 
+from rankdbg.job.collectives import gate
 from rankdbg.job.runtime.imports import when_imported
 from rankdbg.job.runtime.patching import Function, wrap
 
@@ -29,14 +30,22 @@ _STORE_READS = (
 )
 
 
+def unless_typed(tap: Tap) -> Tap:
+    """What the user types at the prompt is not the program's."""
+    return lambda channel, live: live() if gate.is_guarded() else tap(channel, live)
+
+
 def tap_seeds(tap: Tap) -> None:
+    """A generator's first state is the program's, even if what the user types has caused the import."""
+    tap_call = unless_typed(tap)
+
     def seed(channel: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Also one that the program chooses, since it may come from the clock."""
         given = next(iter((*args, *kwargs.values())), None)
         if len(args) + len(kwargs) > 1 or not (given is None or type(given) in (int, float)):
             return original(*args, **kwargs)
         return original(
-            tap(channel, lambda: int.from_bytes(os.urandom(4), "big") if given is None else given)
+            tap_call(channel, lambda: int.from_bytes(os.urandom(4), "big") if given is None else given)
         )
 
     def on_random(random: Any) -> None:
@@ -51,7 +60,7 @@ def tap_seeds(tap: Tap) -> None:
         wrap(
             random.bit_generator,
             "randbits",
-            lambda original, bits: tap("numpy entropy", lambda: original(bits)),
+            lambda original, bits: tap_call("numpy entropy", lambda: original(bits)),
         )
 
     def on_torch(torch: Any) -> None:
@@ -63,7 +72,7 @@ def tap_seeds(tap: Tap) -> None:
         wrap(
             torch,
             "seed",
-            lambda original: torch.random.manual_seed(tap("torch.seed", original)).initial_seed(),
+            lambda original: torch.random.manual_seed(tap_call("torch.seed", original)).initial_seed(),
         )
         wrap(torch, "manual_seed", partial(seed, "torch.manual_seed"))
 

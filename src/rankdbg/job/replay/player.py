@@ -44,15 +44,21 @@ class Player:
         return live() if entry is None else entry.header["value"]
 
     def _read_from_a_store(self, channel: str, live: Callable[[], Any]) -> Any:
-        if (entry := self._recording.take(channel)) is not None:
+        is_typed = gate.is_guarded()  # then the entry stays, for the program
+        entry = self._recording.peek(channel) if is_typed else self._recording.take(channel)
+        if entry is not None:
             return entry.header["value"]
+        if not is_typed:
+            self._run_out_of(channel)
+        if channel.startswith("store.wait"):
+            return None
+        return "0" if channel.startswith("store.get") else live()
+
+    def _run_out_of(self, channel: str) -> None:
         if self._recording.peek(calls.CHANNEL) is None:
             self._end(channel)
         else:
             self._leave(f"it calls {channel}, which the recorded rank did not.")
-        if channel.startswith("store.wait"):
-            return None
-        return "0" if channel.startswith("store.get") else live()
 
     def _answer(self, call: dispatch.Call) -> Any:
         if gate.is_guarded():

@@ -46,7 +46,7 @@ class Recorder:
             self._keep_variable(name, value)
         variables.watch(self._keep_variable)
         nondeterminism.tap_seeds(self._tap)
-        nondeterminism.tap_stores(self._tap)
+        nondeterminism.tap_stores(nondeterminism.unless_typed(self._tap))
         when_imported("torch.distributed.distributed_c10d", "Recording", self._on_c10d)
         hooks.tick.subscribe("Recording", self._write_what_has_come)
         hooks.exiting.subscribe("Recording", self._write_the_rest)
@@ -99,7 +99,7 @@ class Recorder:
 
     def _tap(self, channel: str, live: Callable[[], Any]) -> Any:
         value = live()
-        if self._recording.is_on and not gate.is_guarded():
+        if self._recording.is_on:
             with self._stopping_on_errors():
                 self._recording.write(recording.EVENT, {"channel": channel, "value": value})
         return value
