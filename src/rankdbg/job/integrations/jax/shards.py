@@ -26,12 +26,10 @@ class Shards:
         if len(shards) == 1 or len(shards) != math.prod(map(len, starts)):  # then they make no box
             return numpy.asarray(shards[min(shards)].data)
         sizes = array.sharding.shard_shape(array.shape)
-        blocks = {
-            tuple(axis.index(at) * size for at, axis, size in zip(corner, starts, sizes)): numpy.asarray(
-                shard.data
-            )
-            for corner, shard in shards.items()
-        }
+        blocks = {}
+        for corner, shard in shards.items():
+            closed_up = tuple(axis.index(at) * size for at, axis, size in zip(corner, starts, sizes))
+            blocks[closed_up] = numpy.asarray(shard.data)
         return cls(blocks, [range(len(axis) * size) for axis, size in zip(starts, sizes)])
 
     def __len__(self) -> int:

@@ -221,14 +221,13 @@ def _submission(client: Any, job_id: str) -> RaySubmission:
         wanted = requests.Request("GET", url, headers=client._headers, cookies=client._cookies)
         headers = dict(session.prepare_request(wanted).headers, **{"Accept-Encoding": "identity"})
         trusted = session.merge_environment_settings(url, {}, None, client._verify, None)["verify"]
+    certificates = requests.certs.where() if trusted is True else trusted
     return {
         "type": "ray-job",
         "id": job_id,
         "url": requests.utils.urldefragauth(url),
         "headers": headers,
-        "certificates": os.path.abspath(requests.certs.where() if trusted is True else trusted)
-        if trusted
-        else None,
+        "certificates": os.path.abspath(certificates) if certificates else None,
     }
 
 
