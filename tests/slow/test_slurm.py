@@ -9,7 +9,7 @@ import pytest
 
 from support import tools
 from support.lab import until
-from support.parts import in_a_shell, parts
+from support.parts import in_a_shell, parts, title_of
 from support.sandbox import places, values
 from support.terminal import Terminal
 
@@ -236,6 +236,19 @@ def test_sigterm_cancels_a_job_that_was_submitted(lab, login):
     hub.terminate()
     assert run.finish().status == 143
     assert not lab.run("login", "squeue -h -t R")
+
+
+def test_a_submitted_job_ends_with_its_killed_caller_if_that_was_asked_for(lab, login):
+    login.copy("ticks.py")
+    batch_script(login, "srun python ticks.py")
+    script = login.write(f"""
+        from rankdbg.api import LaunchSpec, sync
+        sync.launch(LaunchSpec({SBATCH}), ends_with_caller=True).wait_for_stop()
+    """)
+    login.spawn(["python", script]).stdout.wait_for("is up", times=2)
+    (caller,) = (each for each in login.processes() if title_of(each) == f"python {script}")
+    caller.kill()
+    until(lambda: not lab.run("login", "squeue -h -t R"))
 
 
 def test_a_stopped_hub_holds_up_no_worker_on_a_node(login):

@@ -11,7 +11,7 @@ from rankdbg.api import external
 from rankdbg.api.host import JobHost
 from rankdbg.api.spec import LaunchSpec
 from rankdbg.common.domain import ranksets
-from rankdbg.common.protocol.messages import JOB_VARIABLE, RELAY_VARIABLE
+from rankdbg.common.protocol.messages import AGENTS_SOCKET, JOB_VARIABLE, RELAY_VARIABLE
 from rankdbg.common.system.processes import helper
 from rankdbg.common.system.tasks import BackgroundTasks
 from rankdbg.errors import RankdbgError
@@ -47,7 +47,7 @@ class GuestHost(JobHost):
         """In place of `prepare` and `start`. It returns once all ranks have joined."""
         await self.prepare()
         await self.start()
-        socket = os.path.join(self.folder.path, "agents")
+        socket = os.path.join(self.folder.path, AGENTS_SOCKET)
         while not (os.path.exists(socket) or self.is_over):
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         job = name_of_job(os.path.join(shared.root(), self.folder.id))

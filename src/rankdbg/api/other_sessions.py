@@ -7,7 +7,7 @@ import socket
 import time
 
 from rankdbg.api.spec import LaunchSpec, target_of, variables_of
-from rankdbg.common.protocol.messages import JOB_VARIABLE, RELAY_VARIABLE
+from rankdbg.common.protocol.messages import RELAY_VARIABLE, job_in
 from rankdbg.common.system.processes import helper
 from rankdbg.hub.launch import local
 from rankdbg.hub.launch.target import Stdio
@@ -32,7 +32,7 @@ def environment_for(spec: LaunchSpec) -> dict[str, str]:
 
 def is_inside_a_session() -> bool:
     """The variables alone do not tell, since a batch job or a tmux server may outlive the session."""
-    home, _, shared = os.environ.get(JOB_VARIABLE, "").partition(":")
+    home, shared = job_in(os.environ)
     if home != socket.gethostname():
         return os.path.isdir(shared)
     with socket.socket(socket.AF_UNIX) as relay:

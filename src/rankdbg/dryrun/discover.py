@@ -17,10 +17,8 @@ from typing import Mapping, TypeVar
 from rankdbg.common.domain import launchers
 from rankdbg.common.protocol.messages import (
     AGENT_VARIABLE,
-    CARRIED_PREFIXES,
-    JOB_VARIABLE,
-    RELAY_VARIABLE,
     RESTORE_VARIABLE,
+    SIGNS_OF_A_JOB,
 )
 from rankdbg.common.system.processes import helper
 from rankdbg.dryrun import inert, launches, scripts
@@ -38,7 +36,6 @@ _SOMETHING_IS_MISSING = re.compile(
 )
 _INSTALLS = re.compile(r"venv |(pip[\d.]*|conda) (.* )?(install|create|update)( |$)")
 _HIDDEN = "RANKDBG_HIDDEN_"
-_START_AN_AGENT = (RELAY_VARIABLE, *(prefix + JOB_VARIABLE for prefix in CARRIED_PREFIXES))
 
 T = TypeVar("T")
 
@@ -127,7 +124,7 @@ def _in_a_sandbox(
     # Its neighbours too, since it may source them.
     nearby = {os.path.realpath(script or "."), *glob.glob(os.path.join(glob.escape(folders[1]), "*.sh"))}
     # Under `rankdbg run`, a Python in the sandbox would wait for a relay that it cannot reach.
-    hidden = {_HIDDEN + name if name in _START_AN_AGENT else name: each for name, each in environment.items()}
+    hidden = {_HIDDEN + name if name in SIGNS_OF_A_JOB else name: each for name, each in environment.items()}
     with tempfile.TemporaryDirectory(prefix="rankdbg-") as scratch:
         result = _ask_the_sandbox(
             {

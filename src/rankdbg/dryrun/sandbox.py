@@ -14,6 +14,8 @@ import shutil
 import stat
 from typing import Iterator
 
+from rankdbg.common.system.mounts import mount_table
+
 _NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000 | 0x04000000
 """User, mount, process, network, IPC and host name."""
 _MS_RDONLY, _MS_INERT, _MS_BIND, _MS_ALL_PRIVATE = 1, 2 | 4 | 8, 1 << 12, 1 << 14 | 1 << 18
@@ -68,7 +70,7 @@ class Sandbox:
         self._scratch = scratch
         self._root = os.path.join(scratch, "root")
         self._needed = needed
-        self._mounts = _mount_table()
+        self._mounts = mount_table()
         self._uppers: list[tuple[str, int]] = []  # each overlay's folder, and where its changes go
         self._rebuilt: dict[str, dict[str, int]] = {}
 
@@ -177,10 +179,3 @@ def _ages_in(folder: str) -> dict[str, int]:
 
 def _is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-def _mount_table() -> dict[str, str]:
-    """Each mount point, with its kind of file system."""
-    with open("/proc/self/mounts", errors="surrogateescape") as file:
-        rows = [line.split(" ") for line in file]
-    return {re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2] for row in rows}

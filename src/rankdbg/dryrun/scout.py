@@ -19,7 +19,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 from rankdbg.common.domain import containers, launchers
-from rankdbg.common.protocol.messages import JOB_VARIABLE
+from rankdbg.common.protocol.messages import job_in
 from rankdbg.common.system import paths
 from rankdbg.common.system.processes import first_environment
 from rankdbg.common.system.signals import undo_pythons_ignoring
@@ -213,7 +213,7 @@ def _submit(sbatch: Prefix, request: Request, script: str | None) -> _Step:
         raise UsageError("sbatch is given no script.", "Name its file, or use `doctor -- srun -N2`.")
     if request.is_in_a_batch_job:
         raise UsageError("The batch job only submits another one.", "Give `doctor` that one.")
-    folder = os.environ.get(JOB_VARIABLE, "").partition(":")[2]
+    _, folder = job_in(os.environ)
     shims = [each for each in os.get_exec_path(first_environment()) if paths.SHIM_SUFFIX in each]
     shim = shutil.which("sbatch", path=os.pathsep.join(shims))
     if not (os.path.isdir(folder) and shim):

@@ -10,7 +10,7 @@ import stat
 import time
 from typing import Callable, Iterator
 
-from rankdbg.common.system.processes import stat_fields
+from rankdbg.common.system.processes import stat_fields, status_of
 from rankdbg.dryrun.launches import ProcessStart
 from rankdbg.dryrun.sandbox import libc
 
@@ -94,7 +94,7 @@ def follow(first: int, on_program: Callable[[NewProgram], bool], seconds: float)
             time.sleep(_POLL_SECONDS)
         elif not os.WIFSTOPPED(status):
             if pid == first:
-                exit_status = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                exit_status = status_of(status)
         elif status >> 16 == _EVENT_EXEC:
             with contextlib.suppress(OSError):  # unless the script has just killed it
                 held.append(NewProgram(pid))

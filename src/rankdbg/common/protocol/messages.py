@@ -1,7 +1,7 @@
 """The records that messages are made of. `agent` and `relay` have the messages, and `requests` the table."""
 
 # Annotations are not postponed here: typing would compile each one, at the start of every process.
-from typing import Dict, List, Literal, Optional, Tuple, TypedDict
+from typing import Dict, List, Literal, Mapping, Optional, Tuple, TypedDict
 
 # In the job's environment: the relay's socket, the file that starts an agent, and HOST:SHARED_FOLDER.
 RELAY_VARIABLE = "RANKDBG_RELAY"
@@ -10,6 +10,8 @@ JOB_VARIABLE = "RANKDBG_JOB"
 RESTORE_VARIABLE = "RANKDBG_RESTORE_PYTHONPATH"  # the user's switch: with 0, an overwritten one stays so
 # DeepSpeed and Open MPI carry only variables with their prefix to other nodes.
 CARRIED_PREFIXES = ("", "PYTHON_", "OMPI_")
+SIGNS_OF_A_JOB = (RELAY_VARIABLE, *(prefix + JOB_VARIABLE for prefix in CARRIED_PREFIXES))
+AGENTS_SOCKET = "agents"  # in a relay's folder
 SPARE_KEEPER_SUFFIX = ".keeper"  # after the path of the relay's socket: the one that hands out spare keepers
 GATEWAYS_SOCKET = "nodes"  # beside the first relay's socket: the one for this host's containers
 TICKET_VARIABLE = "RANKDBG_TICKET"  # under `--join`, the ticket's path, for that node's containers
@@ -28,6 +30,13 @@ AGENT_THREAD = "rankdbg-agent"
 
 StepKind = Literal["over", "into", "out", "until", "catch-up"]
 StopReason = Literal["breakpoint", "function breakpoint", "step", "pause", "entry", "exception", "finding"]
+
+
+def job_in(environment: Mapping[str, str]) -> Tuple[str, str]:
+    """The first relay's host, and the job's shared folder. Both are empty outside a job."""
+    job = next(filter(None, (environment.get(each + JOB_VARIABLE) for each in CARRIED_PREFIXES)), "")
+    host, _, shared = job.partition(":")
+    return host, shared
 
 
 class _PlaceDetails(TypedDict, total=False):

@@ -10,18 +10,17 @@ from typing import Mapping
 from rankdbg.common.domain import launchers
 from rankdbg.common.protocol.messages import (
     AGENT_VARIABLE,
-    CARRIED_PREFIXES,
     CONTAINER_VARIABLE,
     JOB_VARIABLE,
     RELAY_VARIABLE,
     RESTORE_VARIABLE,
+    SIGNS_OF_A_JOB,
 )
 from rankdbg.common.system import paths
 
 _IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqRsuvx]*[EIS]\w*")
 _RUNS_CODE = re.compile(r"-[bBdEiIOPqRsSuvx]*c")
 _TOO_OLD = re.compile(r"python(2[\d.]*|3\.[0-7])")
-_SIGNS_OF_A_JOB = (RELAY_VARIABLE, *(prefix + JOB_VARIABLE for prefix in CARRIED_PREFIXES))
 _LONGEST_VALUE = 80
 
 
@@ -54,7 +53,7 @@ def _in_the_program(options: list[str], process: str) -> str | None:
 
 
 def _in_the_variables(environment: Mapping[str, str]) -> str | None:
-    if not any(name in environment for name in _SIGNS_OF_A_JOB):
+    if not any(name in environment for name in SIGNS_OF_A_JOB):
         if environment.get("SLURM_EXPORT_ENV", "").upper() in ("NONE", "NIL"):
             return (
                 "Slurm's --export has dropped our variables. Call srun and sbatch by name, not by their path."

@@ -1,4 +1,4 @@
-"""Starts our own helpers, and recognises our own user."""
+"""Starts our own helpers, and asks the system about a process."""
 
 from __future__ import annotations
 
@@ -46,6 +46,11 @@ def is_stopped(pid: int) -> bool:
         return stat_fields(pid)[:1] == [b"T"]
     except OSError:
         return False
+
+
+def status_of(wait_status: int) -> int:
+    """As a shell gives it."""
+    return 128 + os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
 
 
 def started_at() -> float:

@@ -16,12 +16,12 @@ from rankdbg.job.runtime import threads
 _SECONDS_FOR_AN_IMPORT = 45
 
 
-def start(variables: dict[str, str], is_alone: bool) -> bool:
-    """False if the process is no rank. It then gets no agent."""
+def start(variables: dict[str, str], is_alone: bool) -> None:
+    """A process that is no rank gets no agent."""
     _wait_for_the_import_of_torch()
     declared = _claim_of_torch()
     if _is_a_worker() or not (declared or claim_in(os.environ) or is_alone):
-        return False
+        return
     if boot.current is not None and boot.current.state.channel.is_open:
         raise RuntimeError("it is in a session already. `rankdbg attach`, with no --pid, joins that.")
     threads.exempt.add(get_ident())
@@ -36,7 +36,6 @@ def start(variables: dict[str, str], is_alone: bool) -> bool:
         threads.exempt.discard(get_ident())
     if agent.state.settings is None:
         raise RuntimeError("it cannot reach the session.")
-    return True
 
 
 def _wait_for_the_import_of_torch() -> None:

@@ -8,12 +8,12 @@ import time
 from typing import TYPE_CHECKING, Mapping
 
 from rankdbg.common.protocol.messages import (
-    CARRIED_PREFIXES,
     CONTAINER_VARIABLE,
-    JOB_VARIABLE,
     RAY_NODE_VARIABLE,
     RELAY_VARIABLE,
+    SIGNS_OF_A_JOB,
     SPARE_KEEPER_SUFFIX,
+    job_in,
 )
 from rankdbg.common.system import signal_errors
 from rankdbg.common.system.faults import to_stderr
@@ -40,8 +40,7 @@ class RelayConnector:
 
     def aim_at(self, variables: Mapping[str, str], is_quiet: bool = False) -> None:
         """A quiet one says nothing once the session has gone."""
-        job = next(filter(None, (variables.get(each + JOB_VARIABLE) for each in CARRIED_PREFIXES)), "")
-        self._home, _, self._shared = job.partition(":")
+        self._home, self._shared = job_in(variables)
         self._path, self._is_quiet = variables.get(RELAY_VARIABLE), is_quiet
 
     def connect(self) -> socket.socket | None:
@@ -120,7 +119,7 @@ class RelayConnector:
 
 
 def keep_agents_out_of_children() -> None:
-    for name in (RELAY_VARIABLE, *(each + JOB_VARIABLE for each in CARRIED_PREFIXES)):
+    for name in SIGNS_OF_A_JOB:
         os.environ.pop(name, None)
 
 

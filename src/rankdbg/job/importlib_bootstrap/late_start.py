@@ -15,7 +15,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__fil
 _SECONDS_FOR_THE_MAIN_THREAD = 10
 
 
-def _start(orders: dict[str, Any]) -> bool:
+def _start(orders: dict[str, Any]) -> None:
     _have_the_main_thread_import_threading()
     import importlib.machinery
     import importlib.util  # in some versions, it imports `threading`
@@ -30,7 +30,7 @@ def _start(orders: dict[str, Any]) -> bool:
         raise RuntimeError(f"it has loaded another rankdbg, from {sys.modules['rankdbg'].__path__[0]}.")
     if "rankdbg.job.agent.boot" not in loaded:
         importlib.import_module("rankdbg.job.importlib_bootstrap").load_agent(loaded, [])
-    return bool(importlib.import_module("rankdbg.job.agent.late").start(**orders))
+    importlib.import_module("rankdbg.job.agent.late").start(**orders)
 
 
 def _have_the_main_thread_import_threading() -> None:
@@ -54,9 +54,10 @@ def _main(folder: str) -> None:
         with open(os.path.join(folder, "orders")) as file:
             orders = json.load(file)
         try:
-            outcome = {"is_a_rank": _start(orders), "error": ""}
+            _start(orders)
+            outcome = {"error": ""}
         except Exception as error:
-            outcome = {"is_a_rank": False, "error": str(error) or repr(error)}
+            outcome = {"error": str(error) or repr(error)}
         answer = os.path.join(folder, str(os.getpid()))
         with open(f"{answer}.part", "w") as file:
             json.dump(outcome, file)

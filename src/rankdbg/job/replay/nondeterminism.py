@@ -42,7 +42,8 @@ def tap_seeds(tap: Tap) -> None:
     def seed(channel: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Also one that the program chooses, since it may come from the clock."""
         given = next(iter((*args, *kwargs.values())), None)
-        if len(args) + len(kwargs) > 1 or not (given is None or type(given) in (int, float)):
+        has_options = len(args) + len(kwargs) > 1 or "version" in kwargs
+        if has_options or not (given is None or type(given) in (int, float)):
             return original(*args, **kwargs)
         return original(
             tap_call(channel, lambda: int.from_bytes(os.urandom(4), "big") if given is None else given)

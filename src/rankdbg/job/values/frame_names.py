@@ -9,14 +9,12 @@ from weakref import WeakValueDictionary
 
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.job.engine import frame_locals
-from rankdbg.job.runtime.frames import is_hidden, is_plumbing, walk
+from rankdbg.job.runtime.frames import HAS_ARGS, HAS_KWARGS, is_hidden, is_plumbing, walk
 from rankdbg.job.runtime.stacks import Entry
 from rankdbg.job.values import inspection, viewers
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import FrameFacts
-
-_HAS_ARGS, _HAS_KWARGS = 0x4, 0x8
 
 
 class _Method(NamedTuple):
@@ -44,7 +42,7 @@ def describe(entries: list[Entry], shown: list[Entry]) -> list[Frame]:
 
 def facts_of(frame: FrameType) -> FrameFacts:
     code, own = frame.f_code, frame_locals.read(frame)
-    starred = bool(code.co_flags & _HAS_ARGS) + bool(code.co_flags & _HAS_KWARGS)
+    starred = bool(code.co_flags & HAS_ARGS) + bool(code.co_flags & HAS_KWARGS)
     last = max(line or 0 for _, line in dis.findlinestarts(code))
     return {
         "arguments": list(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]),

@@ -11,6 +11,7 @@ import time
 from typing import Callable, Mapping, Optional, Sequence
 
 from rankdbg.common.domain import launchers
+from rankdbg.common.system.processes import status_of
 from rankdbg.errors import RankdbgError
 from rankdbg.node.command import tree, witness
 
@@ -88,11 +89,6 @@ class JobCommand:
                 return left
             await asyncio.sleep(0.1)
         return []
-
-
-def status_of(wait_status: int) -> int:
-    """As a shell gives it."""
-    return 128 + os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
 
 
 def _start(words: list[str], environment: Mapping[str, str], streams: _Stdio) -> subprocess.Popen[bytes]:

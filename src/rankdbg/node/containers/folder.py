@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from rankdbg.common.system import paths
+from rankdbg.common.system.mounts import mount_table
 from rankdbg.errors import RankdbgError
 from rankdbg.node.directory.registry import is_private
 
@@ -128,8 +129,7 @@ def _private_parent() -> str:
 
 
 def _is_local(folder: str) -> bool:
-    with open("/proc/self/mounts", errors="replace") as file:
-        kinds = {fields[1].rstrip("/") + "/": fields[2] for fields in map(str.split, file)}
+    kinds = {point.rstrip("/") + "/": kind for point, kind in mount_table().items()}
     real = os.path.realpath(folder) + "/"
     deepest = max((point for point in kinds if real.startswith(point)), key=len, default="")
     return not kinds.get(deepest, "").startswith(_NETWORK_FILE_SYSTEMS)

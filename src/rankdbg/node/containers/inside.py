@@ -17,7 +17,7 @@ from rankdbg.common.formats.snapshots import users_frames
 from rankdbg.common.protocol import requests
 from rankdbg.common.protocol.agent import HubToAgent
 from rankdbg.common.protocol.framing import encode
-from rankdbg.common.protocol.messages import CONTAINER_VARIABLE, MOUNTS_VARIABLE
+from rankdbg.common.protocol.messages import AGENTS_SOCKET, CONTAINER_VARIABLE, MOUNTS_VARIABLE
 from rankdbg.common.protocol.relay import FromAgent, NodeToRelay, RelayToNode, Terminate
 from rankdbg.common.system import paths, pump
 from rankdbg.common.system.link import Link
@@ -203,7 +203,7 @@ def visit(token: str) -> None:
         await relay.stay_linked()
         return relay.agents.pids
 
-    address, os.environ[CONTAINER_VARIABLE] = os.path.join(_OUR_FOLDER, "agents"), token
+    address, os.environ[CONTAINER_VARIABLE] = os.path.join(_OUR_FOLDER, AGENTS_SOCKET), token
     try:
         ignore_the_jobs_signals()
         set_title("relay", "links this container's ranks to their job")

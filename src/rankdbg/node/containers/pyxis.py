@@ -7,7 +7,12 @@ import os
 import subprocess
 
 from rankdbg.common.domain.containers import binds_in, is_for_pyxis
-from rankdbg.common.protocol.messages import CONTAINER_VARIABLE, JOB_VARIABLE, MOUNTS_VARIABLE, RELAY_VARIABLE
+from rankdbg.common.protocol.messages import (
+    CONTAINER_VARIABLE,
+    MOUNTS_VARIABLE,
+    RELAY_VARIABLE,
+    job_in,
+)
 from rankdbg.common.system import paths
 from rankdbg.node.containers import options, variables
 
@@ -20,7 +25,7 @@ def with_agent(srun: str, words: list[str], environment: dict[str, str]) -> list
         [srun, "--help"], env=environment, stdin=subprocess.DEVNULL, capture_output=True
     ).stdout
     given = options.parse(words, 0, os.fsdecode(help_text), options.GETOPT_HELP)
-    shared = environment.get(JOB_VARIABLE, "").partition(":")[2]
+    _, shared = job_in(environment)
     is_in_a_container = is_for_pyxis(words[: given.end], environment)  # and not just its program
     if not (is_in_a_container and os.path.isdir(shared)) or {",", ":"} & set(shared + paths.PACKAGE):
         return words

@@ -9,11 +9,10 @@ import time
 from typing import Mapping, cast
 
 from rankdbg.common.protocol.messages import (
-    CARRIED_PREFIXES,
     GATEWAYS_SOCKET,
-    JOB_VARIABLE,
     RELAY_VARIABLE,
     TICKET_VARIABLE,
+    job_in,
 )
 from rankdbg.common.system.link import Link
 from rankdbg.common.system.processes import helper, peer_of
@@ -27,8 +26,7 @@ class Route:
     """A socket on the first relay's own host, and elsewhere the ticket, as for any node."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        job = next(filter(None, (environment.get(each + JOB_VARIABLE) for each in CARRIED_PREFIXES)), "")
-        home, _, self._shared = job.partition(":")
+        home, self._shared = job_in(environment)
         path = environment.get(RELAY_VARIABLE, "")
         is_at_home = path and home == socket.gethostname()
         self._socket = os.path.join(os.path.dirname(path), GATEWAYS_SOCKET) if is_at_home else ""

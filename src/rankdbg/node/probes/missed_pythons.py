@@ -8,7 +8,7 @@ import signal
 from itertools import chain
 from typing import AsyncIterator, Callable
 
-from rankdbg.common.protocol.messages import CARRIED_PREFIXES, JOB_VARIABLE
+from rankdbg.common.protocol.messages import CARRIED_PREFIXES, JOB_VARIABLE, job_in
 from rankdbg.common.system.missing_agent import why_no_agent
 from rankdbg.common.system.processes import stat_fields
 from rankdbg.common.system.signals import ignore_the_jobs_signals
@@ -38,8 +38,8 @@ def marked(variable: str) -> list[int]:
 
 def of_our_job() -> list[int]:
     """For a relay that an agent has started, and that has its variables."""
-    job = next(filter(None, (os.environ.get(prefix + JOB_VARIABLE) for prefix in CARRIED_PREFIXES)), "")
-    return marked(f"{JOB_VARIABLE}={job}") if job else []
+    host, shared = job_in(os.environ)
+    return marked(f"{JOB_VARIABLE}={host}:{shared}") if host or shared else []
 
 
 async def causes(candidates: Callable[[], list[int]]) -> AsyncIterator[str]:

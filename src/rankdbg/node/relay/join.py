@@ -11,14 +11,14 @@ import tempfile
 import time
 from typing import NoReturn
 
-from rankdbg.common.protocol.messages import TICKET_VARIABLE
-from rankdbg.common.system.processes import first_environment
+from rankdbg.common.protocol.messages import AGENTS_SOCKET, TICKET_VARIABLE
+from rankdbg.common.system.processes import first_environment, status_of
 from rankdbg.common.system.signals import ASK_TO_END, PASSED_ON, is_second_request
 from rankdbg.common.system.tasks import BackgroundTasks
 from rankdbg.common.system.titles import set_title
 from rankdbg.errors import RankdbgError
 from rankdbg.node.command import injection, tree, witness
-from rankdbg.node.command.command import JobCommand, status_of
+from rankdbg.node.command.command import JobCommand
 from rankdbg.node.command.forwarding import Forwarder
 from rankdbg.node.probes import missed_pythons
 from rankdbg.node.relay import tickets
@@ -36,7 +36,7 @@ async def _run(ticket: str, words: list[str], signals: int) -> int:
     witness.block_signals()
     tasks.start(node.stay_linked(link))
     with tempfile.TemporaryDirectory(prefix="rankdbg-") as folder:
-        path = os.path.join(folder, "agents")
+        path = os.path.join(folder, AGENTS_SOCKET)
         await asyncio.start_unix_server(node.agents.accept, path, backlog=1024)
         tree.adopt_orphans()
         watching = witness.Witness()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Mapping, TypedDict, cast
 
 from rankdbg.common.protocol.framing import encode
-from rankdbg.common.protocol.messages import JobSummary
+from rankdbg.common.protocol.messages import AGENTS_SOCKET, JobSummary
 from rankdbg.common.protocol.relay import RelayDescription
 from rankdbg.common.system.link import Link
 from rankdbg.common.system.processes import helper
@@ -89,7 +89,7 @@ async def _describe(job_id: str, link: _AnyLink, seconds: float) -> JobSummary |
 
 async def _of_relay(folder: Path) -> RelayDescription | None:
     try:
-        link: _AnyLink = Link(*await asyncio.open_unix_connection(folder / "agents"))
+        link: _AnyLink = Link(*await asyncio.open_unix_connection(folder / AGENTS_SOCKET))
         return cast("RelayDescription | None", await _ask(link, {"type": "describe"}, _DESCRIBE_SECONDS))
     except (OSError, asyncio.TimeoutError):
         return None

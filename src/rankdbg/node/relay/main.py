@@ -14,7 +14,7 @@ from typing import cast
 
 from rankdbg.common.protocol.agent import Fault
 from rankdbg.common.protocol.framing import encode
-from rankdbg.common.protocol.messages import JOB_VARIABLE, SPARE_KEEPER_SUFFIX
+from rankdbg.common.protocol.messages import AGENTS_SOCKET, JOB_VARIABLE, SPARE_KEEPER_SUFFIX
 from rankdbg.common.protocol.relay import (
     Finished,
     HubToRelay,
@@ -60,7 +60,7 @@ class Relay:
         self._keeper = keeper
         self._far = far
         self._folder = far.folder if far else start["folder"]
-        self._socket = os.path.join(self._folder, "agents")
+        self._socket = os.path.join(self._folder, AGENTS_SOCKET)
         self._shared = shared.create(start["id"])
         self._tasks = BackgroundTasks("Obeying the hub")
         py_spy = external_stack.find_py_spy(start["py_spy"])
@@ -179,7 +179,8 @@ class Relay:
         if hub.error is not None:
             faults.report("Reading the hub's messages", hub.error)
         if self._far is None:
-            await self._disconnect_all()
+            # To end the job later, we need to keep its nodes and batch jobs.
+            await (self._let_the_job_go if self._start["ends_with_hub"] else self._disconnect_all)()
             return
         self._streams.save_what_may_be_lost()
         self._streams.logs_everything = True

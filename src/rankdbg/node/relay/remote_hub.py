@@ -14,6 +14,7 @@ from rankdbg import __version__
 from rankdbg.common.formats.redaction import without_secrets
 from rankdbg.common.protocol.agent import UserNote
 from rankdbg.common.protocol.framing import encode
+from rankdbg.common.protocol.messages import AGENTS_SOCKET
 from rankdbg.common.protocol.relay import Finished, Reconnect, RelayDescription, SessionFacts
 from rankdbg.common.system.processes import helper
 from rankdbg.node.directory import history
@@ -33,7 +34,9 @@ class RemoteHub:
         self._was_heard = False
 
     def reconnect(self) -> Reconnect:
-        bridge = helper("node.relay.bridge", os.path.join(self.folder, "agents"), "uplink", self._end_file)
+        bridge = helper(
+            "node.relay.bridge", os.path.join(self.folder, AGENTS_SOCKET), "uplink", self._end_file
+        )
         return {"type": "reconnect", "command": bridge, "log": self.log}
 
     def describe(self, has_hub: bool) -> RelayDescription | None:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 from rankdbg.common.domain import ray_packages
 from rankdbg.common.domain.ray_packages import Originals, RuntimeEnv
 from rankdbg.common.protocol.framing import encode
-from rankdbg.common.protocol.messages import JOB_VARIABLE, RAY_NODE_VARIABLE, RAY_PACKAGE_VARIABLE
+from rankdbg.common.protocol.messages import JOB_VARIABLE, RAY_NODE_VARIABLE, RAY_PACKAGE_VARIABLE, job_in
 from rankdbg.common.system import signal_errors
 from rankdbg.common.system.faults import guard
 from rankdbg.errors import RankdbgError
@@ -247,7 +247,7 @@ def _call_the_relay(call: RayCall) -> Any:
 
 def _say_why_if_this_node_is_cut_off() -> None:
     """Its relay has left the cause in a file, and one process takes that."""
-    path = os.path.join(os.environ.get(JOB_VARIABLE, "").partition(":")[2], ray_packages.UNREACHABLE)
+    path = os.path.join(job_in(os.environ)[1], ray_packages.UNREACHABLE)
     with signal_errors.suppress(FileNotFoundError), open(path) as file:
         os.unlink(path)
         cause = json.load(file)
