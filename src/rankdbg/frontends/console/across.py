@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from pathlib import PurePosixPath
-
-from rich import box
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
 from rankdbg.analysis import timeline
+from rankdbg.analysis.wording.phrases import spot
 from rankdbg.common.client.calls import ComparedValues, EqualValues
 from rankdbg.common.domain.members import merged, who
 from rankdbg.common.protocol.messages import LoggedOp
 from rankdbg.common.protocol.requests import COLLECTIVES
-from rankdbg.frontends.console.context import Context, PromptCommand, number_in
-from rankdbg.frontends.console.expressions import labelled, needs_expression
-from rankdbg.frontends.console.reply import CommandReply, group_json, short_path, text
+from rankdbg.frontends.console import charts
+from rankdbg.frontends.console.context import Context, PromptCommand, needs_expression, number_in
+from rankdbg.frontends.console.reply import CommandReply, group_json, labelled, short_path, table_with, text
 
-_BARS = "▁▂▃▄▅▆▇█"
-_MAX_BARS = 64
 _MAX_COLUMNS = 6
 _DEFAULT_ROWS = 8
 
@@ -70,25 +65,9 @@ def _add_verdict(reply: CommandReply, compared: ComparedValues) -> None:
         reply.shown.append(text("Identical on all of them.", "green"))
     if len(groups) > 1 and all(group["number"] for group in groups):
         numbers = sorted((member, group["number"] or "") for group in groups for member in group["members"])
-        reply.extra["sparkline"] = line = sparkline([float(number) for _, number in numbers])
+        reply.extra["sparkline"] = line = charts.across_ranks([float(number) for _, number in numbers])
         everybody = who(member for member, _ in numbers)
         reply.shown.append(Text.assemble((line, "cyan"), (f"  across {everybody}", "dim")))
-
-
-def sparkline(numbers: list[float]) -> str:
-    """One bar a rank, with `!` for NaN and Inf. Many ranks share a bar, which shows their outlier."""
-    finite = sorted(filter(math.isfinite, numbers)) or [0.0]
-    low, median, high = finite[0], finite[len(finite) // 2], finite[-1]
-    per_bar = -(-len(numbers) // _MAX_BARS)
-    bars = ""
-    for start in range(0, len(numbers), per_bar):
-        shared = numbers[start : start + per_bar]
-        if all(map(math.isfinite, shared)):
-            outlier = max(shared, key=lambda number: abs(number - median))
-            bars += _BARS[round((outlier / 2 - low / 2) / ((high / 2 - low / 2) or 1) * (len(_BARS) - 1))]
-        else:
-            bars += "!"
-    return bars
 
 
 async def _collectives(context: Context, argument: str) -> CommandReply:
@@ -114,13 +93,7 @@ async def _collectives(context: Context, argument: str) -> CommandReply:
         return reply
     for start in range(0, len(columns), _MAX_COLUMNS):
         part = columns[start : start + _MAX_COLUMNS]
-        table = Table(
-            "",
-            *(Column(text(who(group))) for group in part),
-            box=box.SIMPLE_HEAD,
-            show_edge=False,
-            pad_edge=False,
-        )
+        table = table_with("", *(Column(text(who(group))) for group in part))
         for row in timeline.align([group[0].result or [] for group in part]):
             call, is_mismatched = next(filter(None, row)), timeline.is_mismatched(row)
             group_name = (
@@ -137,7 +110,7 @@ def cell_of(op: LoggedOp | None) -> Text:
         return Text("")
     shapes = " ".join(map(str, op["shapes"]))
     cell = text(" ".join(filter(None, [op["op"], shapes, op["dtype"]])))
-    cell += text(f" {PurePosixPath(op['file']).name}:{op['line']}", "cyan")
+    cell += text(f" {spot(op)}", "cyan")
     cell += text("" if op["finished"] else " unfinished", "yellow")
     caller = f"from {short_path(op['caller']['file'])}:{op['caller']['line']}" if "caller" in op else ""
     origin = ", ".join(filter(None, (op.get("purpose"), caller)))

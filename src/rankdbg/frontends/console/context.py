@@ -55,3 +55,11 @@ def number_in(argument: str, usage: str, default: int | None = None) -> int:
     if not argument.isdecimal():
         raise UsageError(f"{argument!r} is not a number." if argument else "A number is needed.", usage)
     return int(argument)
+
+
+def needs_expression(argument: str, command: str) -> str:
+    if not argument:
+        raise UsageError(
+            f"`{command}` needs an expression.", f"For a variable named {command}, type !{command}"
+        )
+    return argument

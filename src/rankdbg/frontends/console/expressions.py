@@ -5,20 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 
-from rich.text import Text
+from rich.console import RenderableType
 
 from rankdbg.api.client import Answer, value_groups
-from rankdbg.api.results import RankGroup
 from rankdbg.common.domain.members import RankThread, who
 from rankdbg.common.protocol.messages import Value
 from rankdbg.common.protocol.requests import Style
 from rankdbg.errors import UsageError
-from rankdbg.frontends.console.context import Context, PromptCommand
-from rankdbg.frontends.console.reply import CommandReply, group_json, text
-
-
-async def _evaluate(context: Context, source: str, style: Style = "plain") -> list[RankGroup[str]]:
-    return value_groups(await context.client.evaluate(source, context.level, style))
+from rankdbg.frontends.console.context import Context, PromptCommand, needs_expression
+from rankdbg.frontends.console.reply import CommandReply, group_json, labelled, text
 
 
 async def _answer(
@@ -27,9 +22,13 @@ async def _answer(
     return reply_to(await context.client.evaluate(source, context.level, style), hide_none=hide_none)
 
 
+async def _glance_at(context: Context, source: str) -> CommandReply:
+    return _grouped(await context.client.evaluate(source, context.level, "glance"), prefix=f"{source} = ")
+
+
 def reply_to(answers: Sequence[Answer[Value | None]], *, hide_none: bool = False) -> CommandReply:
     """Says so where a shared line could be taken for equal values."""
-    reply = reply_for(value_groups(answers), hide_none=hide_none)
+    reply = _grouped(answers, hide_none=hide_none)
     summaries = [each.result["text"] for each in answers if each.result and each.result.get("is_summary")]
     if len(set(summaries)) < len(summaries):
         reply.extra["compared"] = False
@@ -37,7 +36,10 @@ def reply_to(answers: Sequence[Answer[Value | None]], *, hide_none: bool = False
     return reply
 
 
-def reply_for(groups: list[RankGroup[str]], *, hide_none: bool = False, prefix: str = "") -> CommandReply:
+def _grouped(
+    answers: Sequence[Answer[Value | None]], *, hide_none: bool = False, prefix: str = ""
+) -> CommandReply:
+    groups = value_groups(answers)
     reply = CommandReply(ok=not any(group.error for group in groups))
     members = [[RankThread(rank, group.within) for rank in group.ranks] for group in groups]
     width = max(len(who(each)) for each in members)
@@ -54,28 +56,12 @@ def reply_for(groups: list[RankGroup[str]], *, hide_none: bool = False, prefix: 
     return reply
 
 
-def labelled(label: str, content: Text) -> Text:
-    """Later lines of `content` start under its first."""
-    return text(label, "bold") + Text("\n" + " " * len(label)).join(content.split(allow_blank=True))
-
-
 async def run_python(context: Context, source: str) -> CommandReply:
     return await _answer(context, source, hide_none=True)
 
 
-async def show_displays(context: Context) -> list[CommandReply]:
-    return [
-        reply_for(await _evaluate(context, source, "glance"), prefix=f"{source} = ")
-        for source in context.displays
-    ]
-
-
-def needs_expression(argument: str, command: str) -> str:
-    if not argument:
-        raise UsageError(
-            f"`{command}` needs an expression.", f"For a variable named {command}, type !{command}"
-        )
-    return argument
+async def show_displays(context: Context) -> list[RenderableType]:
+    return [line for source in context.displays for line in (await _glance_at(context, source)).shown]
 
 
 async def _print(context: Context, argument: str) -> CommandReply:
@@ -91,11 +77,10 @@ async def _pretty_print(context: Context, argument: str) -> CommandReply:
 async def _display(context: Context, argument: str) -> CommandReply:
     """Show an expression at every stop. Without one, show them all now."""
     if not argument:
-        shown = [line for reply in await show_displays(context) for line in reply.shown]
-        return CommandReply(shown, extra={"displays": context.displays})
+        return CommandReply(await show_displays(context), extra={"displays": context.displays})
     if argument not in context.displays:
         context.displays.append(argument)
-    return reply_for(await _evaluate(context, argument, "glance"), prefix=f"{argument} = ")
+    return await _glance_at(context, argument)
 
 
 async def _undisplay(context: Context, argument: str) -> CommandReply:
@@ -109,12 +94,9 @@ async def _undisplay(context: Context, argument: str) -> CommandReply:
 async def _each_of(context: Context, names: list[str], nothing: str) -> CommandReply:
     if not names:
         return CommandReply.saying(nothing, variables={})
-    answers = await asyncio.gather(*(_evaluate(context, name, "glance") for name in names))
-    replies = {
-        name: reply_for(groups, prefix=f"{name} = ") for name, groups in zip(names, answers, strict=True)
-    }
-    shown = [line for reply in replies.values() for line in reply.shown]
-    return CommandReply(shown, extra={"variables": {name: reply.groups for name, reply in replies.items()}})
+    replies = await asyncio.gather(*(_glance_at(context, name) for name in names))
+    variables = {name: reply.groups for name, reply in zip(names, replies, strict=True)}
+    return CommandReply([line for reply in replies for line in reply.shown], extra={"variables": variables})
 
 
 async def _args(context: Context, argument: str) -> CommandReply:
@@ -131,7 +113,8 @@ async def _locals(context: Context, argument: str) -> CommandReply:
 
 async def _what_is(context: Context, argument: str) -> CommandReply:
     """Show the type of an expression's value."""
-    return reply_for(await _evaluate(context, f"({needs_expression(argument, 'whatis')}\n).__class__"))
+    source = f"({needs_expression(argument, 'whatis')}\n).__class__"
+    return _grouped(await context.client.evaluate(source, context.level))
 
 
 async def _interact(context: Context, argument: str) -> CommandReply:

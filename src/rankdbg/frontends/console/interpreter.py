@@ -67,6 +67,10 @@ COMMANDS = [
 _BY_NAME = {name: command for command in COMMANDS for name in command.names}
 
 
+def names_starting_with(prefix: str) -> list[str]:
+    return [command.names[0] for command in COMMANDS if command.names[0].startswith(prefix)]
+
+
 def parse(line: str) -> tuple[PromptCommand | None, str]:
     """A command and its argument, or None and Python source."""
     line = line.strip()

@@ -16,8 +16,7 @@ from rankdbg.api.results import Location
 from rankdbg.common.protocol.messages import Frame, Place
 from rankdbg.common.protocol.requests import DEFINITION, Definition
 from rankdbg.errors import RankdbgError
-from rankdbg.frontends.console.context import Context, PromptCommand, number_in
-from rankdbg.frontends.console.expressions import needs_expression
+from rankdbg.frontends.console.context import Context, PromptCommand, needs_expression, number_in
 from rankdbg.frontends.console.reply import CommandReply, printable, short_path, text
 
 _AROUND_A_STOP = 2
@@ -84,12 +83,11 @@ async def _list(context: Context, argument: str) -> CommandReply:
     if end:
         first, last = number_in(start, usage), number_in(end, usage)
         last += first if last < first else 0  # as in pdb, a small second number is a count
+    elif not argument and context.listed_to and context.listed_to[0] == frame["file"]:
+        first, last = context.listed_to[1] + 1, context.listed_to[1] + _LIST_LENGTH
     else:
-        goes_on = not argument and context.listed_to is not None and context.listed_to[0] == frame["file"]
         middle = frame["line"] if start == "." else number_in(start, usage, frame["line"])
-        first = (
-            context.listed_to[1] + 1 if goes_on and context.listed_to else max(middle - _LIST_LENGTH // 2, 1)
-        )
+        first = max(middle - _LIST_LENGTH // 2, 1)
         last = first + _LIST_LENGTH - 1
     context.listed_to = (frame["file"], last)
     return await _listed(context, location_of(frame), first, last)

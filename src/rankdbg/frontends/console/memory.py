@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
@@ -17,7 +16,7 @@ from rankdbg.common.protocol.requests import CENSUS
 from rankdbg.errors import RankdbgError
 from rankdbg.frontends.console import charts
 from rankdbg.frontends.console.context import Context, PromptCommand
-from rankdbg.frontends.console.reply import CommandReply, group_json, text
+from rankdbg.frontends.console.reply import CommandReply, group_json, table_with, text
 
 _MAX_RANKS, _MAX_ROWS, _HOLDERS, _BAR = 256, 16, 8, 8
 _LEAST_BYTES = 10_000
@@ -58,16 +57,8 @@ def _totals(counted: list[tuple[Answer[Census], Census]]) -> Table:
     largest = {
         pool["place"] == HOST: pool["used"] for _, pool in sorted(rows, key=lambda each: each[1]["used"])
     }
-    table = Table(
-        "",
-        "",
-        *(Column(each, justify="right") for each in _HEADS),
-        "",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        padding=(0, 0, 0, 1),
-    )
+    table = table_with("", "", *(Column(each, justify="right") for each in _HEADS), "")
+    table.padding = 0, 0, 0, 1
     for is_host in (True, False):
         some = [(answer, pool) for answer, pool in rows if (pool["place"] == HOST) == is_host]
         by_size = sorted(some, key=lambda each: -each[1]["used"])
@@ -88,11 +79,12 @@ def _sizes(pool: Pool) -> list[str]:
 def _holders(owner: str, census: Census) -> Iterator[RenderableType]:
     for pool in census["pools"]:
         holders = [each for each in census["holders"] if each["place"] == pool["place"]][:_HOLDERS]
+        if not holders:
+            continue
         holders[1:] = [each for each in holders[1:] if each["size"] >= _LEAST_BYTES]
         spare = pool["reserved"] - pool["used"]
         cached = f", of which torch has reserved {size(spare)}" if spare > 0 else ""
-        if holders:
-            yield text(f"Largest of {owner} on {place_of(pool)} ({size(pool['free'])} free{cached}):", "dim")
+        yield text(f"Largest of {owner} on {place_of(pool)} ({size(pool['free'])} free{cached}):", "dim")
         table = Table.grid(
             Column(justify="right", no_wrap=True),
             Column(no_wrap=True),
@@ -105,7 +97,7 @@ def _holders(owner: str, census: Census) -> Iterator[RenderableType]:
             table.add_row(
                 text(size(each["size"])), text(charts.bar(each["size"] / holders[0]["size"], _BAR)), name
             )
-        yield from [table] if holders else []
+        yield table
 
 
 COMMANDS = [PromptCommand(("memory",), "", _memory, is_new=True)]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from rich import box
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
 from rankdbg.analysis import parameters
@@ -14,8 +13,7 @@ from rankdbg.common.domain.members import merged, who
 from rankdbg.common.protocol.requests import DECODE, PARAMETERS, Decoded
 from rankdbg.errors import RankdbgError
 from rankdbg.frontends.console.context import Context, PromptCommand
-from rankdbg.frontends.console.expressions import labelled
-from rankdbg.frontends.console.reply import CommandReply, group_json, text
+from rankdbg.frontends.console.reply import CommandReply, group_json, labelled, table_with, text
 
 
 async def _params(context: Context, argument: str) -> CommandReply:
@@ -29,12 +27,7 @@ async def _params(context: Context, argument: str) -> CommandReply:
     found = parameters.combine(each.result for each in answers if each.result)
     odd = parameters.oddities(found)
     names = ("", "shape", "dtype", "trains", "norm", "gradient", *[""] * bool(odd))
-    table = Table(
-        *(Column(name, overflow="fold") for name in names),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-    )
+    table = table_with(*(Column(name, overflow="fold") for name in names))
     for each in (each for each in found if each.name in odd):
         table.add_row(*_cells([each]), text(odd[each.name]), style="red")
     for alike in parameters.folded(each for each in found if each.name not in odd):

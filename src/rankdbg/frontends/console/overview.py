@@ -34,7 +34,7 @@ def summarize(threads: Sequence[ThreadStatus], group: Sequence[str] | None = Non
     for each in groups:
         first = each[0]
         reply.groups.append(_state_json(each))
-        is_group = len(groups) > 1 and any(thread.id in in_group for thread in each)
+        is_group = any(thread.id in in_group for thread in each)
         mark = "" if group is None or len(groups) == 1 else "* " if is_group else "  "
         line = Text.assemble(text(mark + who(each).ljust(width), "bold"), " ", _state_of(first))
         if first.place is not None:
@@ -104,8 +104,7 @@ async def show_stop(context: Context, status: JobStatus) -> CommandReply:
                 reply.shown += (await frames.go_to(context, deeper)).shown
             else:
                 reply.shown += await excerpt(context, place or location_of(await context.frame()))
-            for display in await expressions.show_displays(context):
-                reply.shown += display.shown
+            reply.shown += await expressions.show_displays(context)
     return reply
 
 

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rich import box
 from rich.console import Console, RenderableType
+from rich.table import Column, Table
 from rich.text import Text
 
 from rankdbg.api.results import group_of
@@ -49,6 +51,15 @@ def text(content: str, style: str = "") -> Text:
 
 def printable(content: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], content)
+
+
+def labelled(label: str, content: Text) -> Text:
+    """Later lines of `content` start under its first."""
+    return text(label, "bold") + Text("\n" + " " * len(label)).join(content.split(allow_blank=True))
+
+
+def table_with(*heads: Column | str) -> Table:
+    return Table(*heads, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def plain(items: Iterable[RenderableType]) -> str:

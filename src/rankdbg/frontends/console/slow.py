@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
@@ -18,7 +17,7 @@ from rankdbg.common.protocol.pace import FlameBox, Pace
 from rankdbg.errors import JobEndedError, RankdbgError, UsageError
 from rankdbg.frontends.console import charts, movement
 from rankdbg.frontends.console.context import Context, PromptCommand, number_in
-from rankdbg.frontends.console.reply import CommandReply, Json, text
+from rankdbg.frontends.console.reply import CommandReply, Json, table_with, text
 from rankdbg.frontends.console.why import verdict
 
 _STEPS, _LEAST_STEPS = 20, 5
@@ -78,7 +77,7 @@ async def _describe(context: Context, world: Slowness) -> list[RenderableType]:
 def _waits(pace: Pace) -> Table:
     steps = pace["steps"][-_SPARKS:]
     heads = "ranks", Column("step", justify="right"), "waiting", "", f"steps {steps[0]} to {steps[-1]}"
-    table = Table(*heads, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = table_with(*heads)
     late = ranksets.parse(pace["late"]) if pace["late"] else frozenset()
     for row in pace["rows"]:
         share, sparks = row["waited_ms"] / max(row["step_ms"], 1e-6), row["waited"][-_SPARKS:]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rich import box
 from rich.console import RenderableType
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
 from rankdbg.analysis.snapshot_index import SnapshotIndex
@@ -15,7 +14,7 @@ from rankdbg.common.formats.snapshots import Finding, Report
 from rankdbg.frontends.console.across import cell_of
 from rankdbg.frontends.console.context import Context, PromptCommand
 from rankdbg.frontends.console.overview import describe_tasks, describe_worlds
-from rankdbg.frontends.console.reply import CommandReply, Json, short_path, text
+from rankdbg.frontends.console.reply import CommandReply, Json, short_path, table_with, text
 from rankdbg.frontends.console.trees import draw_tree
 from rankdbg.report import view
 from rankdbg.report.view import StackOwner
@@ -49,13 +48,7 @@ def describe(report: Report) -> list[RenderableType]:
         shown += [text(""), *tree]
     grid = view.grid(index, culprits, _COLUMNS, _ROWS)
     if grid.rows and report["findings"]:
-        table = Table(
-            "",
-            *(Column(text(head)) for head in grid.heads),
-            box=box.SIMPLE_HEAD,
-            show_edge=False,
-            pad_edge=False,
-        )
+        table = table_with("", *(Column(text(head)) for head in grid.heads))
         for row in grid.rows:
             label = text(row.label + " ≠" * row.is_first_mismatch, "dim")
             table.add_row(label, *map(cell_of, row.cells), style="red" if row.is_first_mismatch else "")

@@ -210,10 +210,7 @@ class InspectionRequests:
             raise UsageError(f"The text has no line {given.line}.")
         typed = lines[number - 1][: given.column - self._editor.first_column]
         if typed.startswith(":") and " " not in typed:
-            prefix = typed[1:]
-            names = [
-                command.names[0] for command in interpreter.COMMANDS if command.names[0].startswith(prefix)
-            ]
+            prefix, names = typed[1:], interpreter.names_starting_with(typed[1:])
         else:
             prefix, names = await self._client.ask_one(
                 frame.thread, requests.COMPLETE({"text": typed, "level": frame.level})

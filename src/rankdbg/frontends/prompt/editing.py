@@ -1,4 +1,4 @@
-"""The line editor: history, completion and colours."""
+"""The line editor: history and completion."""
 
 from __future__ import annotations
 
@@ -62,12 +62,8 @@ class _Completer(Completer):
         self._paths = PathCompleter(file_filter=lambda path: path.endswith(".py") or os.path.isdir(path))
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
-        typed = document.text_before_cursor.lstrip()
-        word = typed.removeprefix("help ")
-        if " " not in word:
-            for command in interpreter.COMMANDS:
-                if command.names[0].startswith(word):
-                    yield Completion(command.names[0], -len(word))
+        word = document.text_before_cursor.lstrip().removeprefix("help ")
+        return [Completion(name, -len(word)) for name in interpreter.names_starting_with(word)]
 
     async def get_completions_async(
         self, document: Document, complete_event: CompleteEvent
