@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from itertools import groupby
 
 from rich.console import Console
@@ -13,10 +12,6 @@ from rankdbg.frontends.console.reply import text
 from rankdbg.frontends.doctor.checks import Check
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
-
-
-def note(sentence: str) -> None:
-    print(f"rankdbg: {sentence}", file=sys.stderr)
 
 
 def report(checks: list[Check], as_json: bool) -> int:

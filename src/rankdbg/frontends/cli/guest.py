@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import signal
-import sys
-
 from rankdbg.api import external
 from rankdbg.api.guest import CannotEnterError, GuestHost
 from rankdbg.api.spec import target_of
-from rankdbg.errors import JobEndedError, RankdbgError, UsageError
+from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.frontends.cli import frontends, jobs, why
 from rankdbg.frontends.cli.frontends import FrontEnds
 from rankdbg.frontends.cli.options import RunOptions
@@ -33,15 +28,11 @@ async def attach(pid: int | None, slurm_job: str | None, options: RunOptions) ->
 
 
 async def _debug(host: GuestHost, options: RunOptions, front_ends: FrontEnds, screen: Screen) -> None:
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sys.exit, 128 + signal.SIGTERM)
+    jobs.exit_at_sigterm()
     async with host, frontends.watching(host.folder, screen, front_ends.bind()) as client:
         try:
             await host.enter()
-            with contextlib.suppress(JobEndedError):
-                if options.commands or front_ends.has_prompt:
-                    await jobs.debug(client, screen, options, None)
-                else:
-                    await client.ended.wait()
+            await jobs.debug(client, screen, options)
         finally:
             await host.leave()
     screen.note("The job has ended." if host.has_the_job_ended else "The job runs on.")

@@ -103,10 +103,17 @@ async def _stop(job_id: str, address: directory.Address) -> None:
 
 
 def check_front_ends(options: RunOptions, front_ends: FrontEnds) -> None:
-    if not (options.commands or front_ends.has_prompt or options.listen is not None):
+    if options.commands or front_ends.has_prompt:
+        return
+    if options.listen is None:
         raise UsageError("There is no terminal for the prompt.", "Give commands with -x, or use --listen.")
-    if options.breakpoints and not (options.commands or front_ends.has_prompt):
+    if options.breakpoints:
         raise UsageError("-b is for the prompt and for -x.", "With --listen, set breakpoints in the editor.")
+
+
+def exit_at_sigterm() -> None:
+    """Through an exception, so that the terminal and the job are left in order."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sys.exit, 128 + signal.SIGTERM)
 
 
 async def attach(wanted: str | None, options: RunOptions) -> None:
@@ -119,12 +126,8 @@ async def attach(wanted: str | None, options: RunOptions) -> None:
         frontends.watching(address, screen, front_ends.bind()) as client,
         _following_the_output(job, screen, front_ends.has_prompt),
     ):
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sys.exit, 128 + signal.SIGTERM)
-        with contextlib.suppress(JobEndedError):
-            if options.commands or front_ends.has_prompt:
-                await debug(client, screen, options, job.tasks_named(wanted))
-            else:
-                await client.ended.wait()
+        exit_at_sigterm()
+        await debug(client, screen, options, job.tasks_named(wanted))
         if client.exit_status is not None:
             screen.note(f"The job has ended, with status {client.exit_status}.")
 
@@ -159,7 +162,16 @@ async def _following_the_output(
             await asyncio.wait([following])
 
 
-async def debug(client: Client, screen: Screen, options: RunOptions, tasks: str | None) -> None:
+async def debug(client: Client, screen: Screen, options: RunOptions, tasks: str | None = None) -> None:
+    """After `check_front_ends`. Returns when the user has left, or the job has ended."""
+    if options.listen is not None and not options.commands:
+        await client.ended.wait()
+        return
+    with contextlib.suppress(JobEndedError):
+        await _take_commands(client, screen, options, tasks)
+
+
+async def _take_commands(client: Client, screen: Screen, options: RunOptions, tasks: str | None) -> None:
     points = [await client.add_breakpoint(await client.locate(each)) for each in options.breakpoints]
     await client.attach(options.gather if options.commands else None)
     if tasks is not None:
