@@ -1,6 +1,5 @@
 """The commands and their options. Each loads its implementation only when it is run."""
 
-import sys
 from enum import Enum
 from functools import partial
 from typing import Annotated
@@ -205,12 +204,13 @@ def doctor(
     COMMAND is your job's, or only its beginning (`srun -N2`). Every other option of `run` is taken too,
     and has no effect.
     """
-    from rankdbg.frontends.cli.doctor import note, report
+    from rankdbg.frontends.cli.doctor import report
     from rankdbg.frontends.doctor import survey
+    from rankdbg.frontends.prompt.screen import Screen
 
     wanted = {"model": model, "tokenizer": tokenizer, "dataset": dataset}
     loads = [(kind, name) for kind, names in wanted.items() for name in names or ()]
-    raise typer.Exit(report(survey.examine(command or [], options, loads, note), as_json))
+    raise typer.Exit(report(survey.examine(command or [], options, loads, Screen().note), as_json))
 
 
 @_command(context_settings=_TAKES_A_COMMAND)
@@ -220,11 +220,12 @@ def selftest(
 ) -> None:
     """Try rankdbg's promises on real devices: here, or where PREFIX (`srun --gpus 2`) runs."""
     from rankdbg.frontends.cli.doctor import report
+    from rankdbg.frontends.prompt.screen import Screen
     from rankdbg.frontends.selftest import trials
 
     checks = []
     for check in trials.run_all(prefix or []):
-        print(f"rankdbg: {check.name}: {check.status}", file=sys.stderr)  # all of it takes minutes
+        Screen().note(f"{check.name}: {check.status}")  # all of it takes minutes
         checks.append(check)
     raise typer.Exit(report(checks, as_json))
 
