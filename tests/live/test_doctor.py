@@ -91,6 +91,7 @@ def test_a_prefix_that_does_not_run_is_a_failure(box):
         ({"module": "torch.distributed.run", "args": ["gone.py"]}, "fail", "does not exist"),
         ({"type": "python", "program": "train.py"}, "warn", "deprecated"),
         ({"program": "${file}"}, "ok", "No flaw"),
+        ({"command": ["python", "inner.py"], "options": ["--cwd", "sub"]}, "ok", "No flaw"),
     ],
 )
 def test_entries_that_cannot_work_are_named(box, entry, status, part):

@@ -55,6 +55,11 @@ def read(entry: Entry) -> Order:
     }
 
 
+def runs_elsewhere(entry: Entry) -> bool:
+    """Then its files need not be in its "cwd"."""
+    return any(flag in str(entry.get("options")) for flag in ("--ssh", "--container", "--cwd"))
+
+
 def _start(entry: Entry, python: list[str], cwd: str) -> list[str]:
     given = [key for key in ("command", "module", "program", "code") if entry.get(key)]
     if len(given) != 1:
@@ -64,11 +69,7 @@ def _start(entry: Entry, python: list[str], cwd: str) -> list[str]:
         return _words(entry, "command")
     interpreter, target = [*python, *_words(entry, "pythonArgs")], _text(entry[given[0]])
     if given == ["program"]:
-        path = os.path.join(cwd, target)
-        is_elsewhere = any(
-            word.startswith(("--ssh", "--container", "--cwd")) for word in _words(entry, "options")
-        )
-        if not (is_elsewhere or os.path.exists(path)):
+        if not (runs_elsewhere(entry) or os.path.exists(os.path.join(cwd, target))):
             raise UsageError(
                 f'"program" is {target}, and there is no such file.', "`rankdbg doctor` may say why."
             )

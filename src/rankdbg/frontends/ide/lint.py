@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankdbg.common.domain import launchers
+from rankdbg.frontends.ide.entry import runs_elsewhere
 from rankdbg.frontends.ide.launchjson import Entry
 from rankdbg.frontends.ide.vscode import SHIM
 
@@ -46,12 +47,11 @@ def _missing_paths(entry: Entry, args: list[str], workspace: Path) -> Iterator[F
         text = text.replace("${workspaceFolder}", str(workspace)) if isinstance(text, str) else ""
         return base / os.path.expanduser(text) if text and "${" not in text and "\0" not in text else None
 
-    options = str(entry.get("options"))
     cwd = resolved(entry.get("cwd") or ".", workspace)
     paths = [cwd, resolved(entry.get("debugAdapterPath"), workspace)]
     if os.sep in str(entry.get("python")):
         paths.append(resolved(entry["python"], workspace))
-    if cwd is not None and os.path.isdir(cwd) and "--ssh" not in options and "--container" not in options:
+    if cwd is not None and os.path.isdir(cwd) and not runs_elsewhere(entry):
         command = _strings_in(entry.get("command"))
         args_name_the_script = not entry.get("program") or launchers.find(str(entry["program"]))
         words = [*command, *(args if args_name_the_script else [])]
