@@ -10,6 +10,7 @@ import pytest
 from rankdbg.api import sync
 from support.edits import saving
 from support.sandbox import PATIENCE, lines_of, places, plain_ranks, require, values
+from support.terminal import Terminal
 
 TIMES = int(os.environ.get("TEST_ATTACHES", "5"))
 
@@ -50,6 +51,16 @@ def test_a_busy_process_gets_the_whole_session_twice(box, python):
     commands = [saving(box, program, "total + 1", "total + 2"), "reload", "!globals().update(is_over=True)"]
     assert "attach --pid" in attach(box, job, *commands, "detach").answers[-1]["message"]
     assert (job.finish().status, job.out.splitlines()[-1], job.err) == (0, "traced None 3 True", "")
+
+
+@pytest.mark.matrix
+def test_quit_does_not_offer_to_end_the_job(box, python):
+    job = box.spawn([python, box.write(SPINNING)])
+    job.stdout.wait_for("begun")
+    terminal = Terminal(box, "attach", "--pid", job.process.pid)
+    terminal.wait_for_prompt()
+    terminal.press("quit\r")
+    assert terminal.wait_for("End the job|The job runs on")[0] == "The job runs on"
 
 
 @pytest.mark.matrix

@@ -145,3 +145,20 @@ def test_restart_keeps_the_breakpoints(box):
     terminal.wait_for_prompt("0-1")
     terminal.press("c\r")
     assert terminal.finish() == 0
+
+
+@pytest.mark.matrix
+def test_the_prompt_names_a_worker_in_focus(box):
+    job = box.write("""
+        import multiprocessing
+        def work():
+            pass  # @work
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """)
+    terminal = Terminal(box, "run", "-b", job.at("work"), "python", job)
+    worker = terminal.wait_for(r"\* rank 0 / (.*) stopped")[1]
+    terminal.wait_for_prompt(f"0 / {worker}")
+    terminal.press("rank 0 main\r")
+    terminal.wait_for_prompt("0")

@@ -15,7 +15,7 @@ from rankdbg.api.client import Client
 from rankdbg.common.client.events import Event
 from rankdbg.common.domain import ranksets
 from rankdbg.common.system.tasks import BackgroundTasks, first_of
-from rankdbg.errors import RankdbgError
+from rankdbg.errors import JobEndedError, RankdbgError
 from rankdbg.frontends.console import interpreter, movement
 from rankdbg.frontends.console.context import Context
 from rankdbg.frontends.console.reply import CommandReply, text
@@ -79,16 +79,19 @@ class Prompt:
             line = await self._what_control_d_means()
         command, argument = await interpreter.resolve(self._context, line)
         self._line_to_repeat = f":{command.names[0]}" if command is not None and command.repeats else ""
-        if (
-            command is movement.QUIT
-            and self._to_job is None
-            and await self._ask("End the job? [y/N] ") != "y"
-        ):
+        if command is movement.QUIT and not await self._may_quit():
             return
         if line:
             await self._carry_out(
                 interpreter.run(self._context, command, argument), command is movement.CONTINUE
             )
+
+    async def _may_quit(self) -> bool:
+        """It asks before it ends another terminal's job. One that we have not started is only left."""
+        with contextlib.suppress(JobEndedError):
+            if self._to_job is None and not (await self._client.describe()).get("guest_of"):
+                return await self._ask("End the job? [y/N] ") == "y"
+        return True
 
     async def _read_statement(self) -> str:
         """Python that is not complete goes on in further lines. An empty one ends a block."""
@@ -127,7 +130,9 @@ class Prompt:
     async def _refresh_group(self) -> None:
         self._group = ""
         with contextlib.suppress(RankdbgError):
-            self._group = " " + ranksets.spell(thread.rank for thread in await self._client.group())
+            ranks = ranksets.spell(thread.rank for thread in await self._client.group())
+            within = (await self._client.focused()).within
+            self._group = f" {ranks} / {within}" if within else f" {ranks}"
         self._editor.app.invalidate()
 
     async def _carry_out(self, work: Awaitable[CommandReply], gives_job_the_keys: bool) -> None:
