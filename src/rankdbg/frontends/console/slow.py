@@ -68,7 +68,7 @@ async def _describe(context: Context, world: Slowness) -> list[RenderableType]:
         sources: dict[str, dict[str, str]] = {}
         for file in {each["file"] for each in finding["where"]}:
             with contextlib.suppress(RankdbgError):
-                lines = (await context.client.source(file)).split("\n")
+                lines = (await context.client.running_source(file)).split("\n")
                 sources[file] = {str(number): line for number, line in enumerate(lines, 1)}
         shown += verdict(finding, sources)
     return [*shown, text(""), _waits(world["pace"]), *_lines(world["pace"]), text("")]
