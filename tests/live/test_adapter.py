@@ -158,3 +158,39 @@ def test_a_loaded_file_gets_no_warning(box):
     run = box.debug(["python", job], "status", breaks=[job.at("never")])
     assert "never stopped the job. The file was loaded" in run.err
     assert " loaded " not in run.err
+
+
+def test_with_no_terminal_each_notice_comes_once(box):
+    job = box.write("pass  # @logged\npass  # @stop")
+    editor = launch(box, program=str(job), console="internalConsole")
+    points = [{"line": job.line("logged"), "logMessage": "it is {6 * 7}"}, {"line": job.line("stop")}]
+    editor.request("setBreakpoints", source={"path": str(job)}, breakpoints=points)
+    editor.request("configurationDone")
+    editor.event("stopped")
+    assert editor.finish(job) == 0
+    assert "".join(body["output"] for body in editor.events("output")) == "rank 0: it is 42\n"
+
+
+@pytest.mark.matrix
+def test_with_no_terminal_the_summary_comes_before_the_session_ends(box):
+    editor = launch(box, program=str(box.write("pass")), options=["--trace", "t"], console="internalConsole")
+    editor.request("configurationDone")
+    editor.event("terminated")
+    assert "Nothing was traced" in "".join(body["output"] for body in editor.events("output"))
+
+
+@pytest.mark.matrix
+def test_a_note_names_commands_as_the_debug_console_takes_them(box):
+    job = box.write("def work():\n    raise ValueError\nwork()")
+    editor = launch(box, program=str(job), options=["--retry", "work"])
+    editor.request("configurationDone")
+    assert "type `:reload` and `:retry`. `:continue` lets" in editor.output("The call is held")
+
+
+@pytest.mark.matrix
+def test_a_hint_names_commands_as_the_debug_console_takes_them(box):
+    job = box.write("big = list(range(100_000))\npass  # @here")
+    editor = launch(box, command=plain_ranks(2, job))
+    editor.run_to(job, "here", ranks=2)
+    for line in ("big", ":p big"):
+        assert editor.evaluate(1, line, "repl")["result"].endswith("`:compare` checks the content.")

@@ -10,6 +10,7 @@ from rankdbg.api import RankdbgError, RankGroup, directory
 from rankdbg.api.client import Client
 from rankdbg.common.client import calls
 from rankdbg.common.system.link import Link
+from rankdbg.frontends.dap import advice
 from support.editor import RefusedError
 from support.samples import RELEASED
 from support.sandbox import places, values
@@ -90,6 +91,28 @@ def test_daps_error_id_follows_the_code(job):
     ]
     assert [error["id"] for error in errors] == [2, 3, 4, 5, 5, 3]
     assert "`threadId`" in errors[0]["variables"]["_text"]
+
+
+def test_what_the_debug_console_advises_can_be_typed_there(job):
+    editor = job.editor()
+
+    def answer(line):
+        return editor.request("evaluate", expression=line, context="repl")["result"]
+
+    with pytest.raises(RefusedError, match="`:status` lists the ranks"):
+        answer(":rank 7")
+    with pytest.raises(RefusedError, match="Use `:up` or `:up 2`"):
+        answer(":up x")
+    assert answer("!line") == "ranks 0-2: 2"
+    assert answer(":p '`up`'") == "ranks 0-2: '`up`'"
+    answer(":ranks 1")
+    assert "`:ranks all` undoes that" in answer(":status")
+    assert "`ranks all` undoes that" in job.text("status")
+
+
+def test_only_a_command_gets_a_colon():
+    others = "`step N`, `source /etc/profile`, `rankdbg stop`, `:n`"
+    assert advice.with_colons(f"{others} and `step`") == f"{others} and `:step`"
 
 
 def test_null_stands_for_an_argument_that_is_left_out(job):

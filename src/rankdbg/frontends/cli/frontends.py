@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 
 from rankdbg.api import directory
 from rankdbg.api.client import Client
+from rankdbg.common.client.events import Event
 from rankdbg.errors import UsageError
 from rankdbg.frontends.cli.options import RunOptions
 from rankdbg.frontends.console import notices
@@ -43,11 +44,19 @@ async def prompt(
 
 @contextlib.asynccontextmanager
 async def watching(
-    job: directory.Address, screen: Screen, port: socket.socket | None
+    job: directory.Address,
+    screen: Screen,
+    port: socket.socket | None,
+    is_muted: Callable[[], bool] | None = None,
 ) -> AsyncIterator[Client]:
     """A client whose notices go to the terminal, with the editors' port open beside it."""
+
+    def show(event: Event) -> None:
+        if is_muted is None or not is_muted():
+            screen.show(notices.describe(event))
+
     async with directory.connected(job) as client, contextlib.AsyncExitStack() as stack:
-        client.listeners.append(lambda event: screen.show(notices.describe(event)))
+        client.listeners.append(show)
         if port is not None:
             serving = listener.serving(port, lambda: directory.connect(job), screen.note)
             await stack.enter_async_context(serving)

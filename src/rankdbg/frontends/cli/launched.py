@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+from typing import cast
 
 from rankdbg.api.host import JobHost
 from rankdbg.api.spec import target_of
@@ -11,7 +12,7 @@ from rankdbg.common.system.link import Link
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.frontends.cli.options import RunOptions
 from rankdbg.frontends.cli.run import Editor, Run
-from rankdbg.frontends.ide.entry import Order, OrderResult
+from rankdbg.frontends.ide.entry import Order, OrderResult, SharesTheConsole
 
 
 def run(socket: str) -> int:
@@ -20,24 +21,27 @@ def run(socket: str) -> int:
 
 async def _run(socket: str) -> int:
     try:
-        adapter: Link[Order, OrderResult] = Link(*await asyncio.open_unix_connection(socket))
+        adapter: Link[Order | SharesTheConsole, OrderResult] = Link(
+            *await asyncio.open_unix_connection(socket)
+        )
         messages = aiter(adapter)
-        order = await anext(messages)
+        order = cast(Order, await anext(messages))
     except (OSError, StopAsyncIteration):
         raise RankdbgError(
             "The editor no longer waits for this job.", "Start it from the editor again."
         ) from None
 
+    shares_the_console = asyncio.Event()
+
     async def serve_the_editor(host: JobHost) -> None:
         adapter.send({"folder": str(host.folder.path)})
         async for _ in messages:
-            pass
+            shares_the_console.set()
         host.stop_awaiting_editor()
 
+    editor = Editor(order["python"], order["is_debugged"], serve_the_editor, shares_the_console.is_set)
     try:
-        return await Run(
-            _options_in(order), Editor(order["python"], order["is_debugged"], serve_the_editor)
-        ).to_the_end()
+        return await Run(_options_in(order), editor).to_the_end()
     except RankdbgError as error:
         adapter.send({"error": error.as_failure()})
         raise

@@ -31,6 +31,7 @@ class Editor(NamedTuple):
     python: str
     debugs: bool
     serve: Callable[[JobHost], Coroutine[None, None, None]]  # runs beside the job
+    shows_the_notices: Callable[[], bool]  # in the very console that has our output
 
 
 def run(options: RunOptions) -> int:
@@ -69,7 +70,8 @@ class Run:
     async def to_the_end(self) -> int:
         host, editor, port = self._host, self._editor, self._front_ends.bind()
         answers = _take_stdout() if self._options.as_json else sys.stdout
-        async with host, frontends.watching(host.folder, self._screen, port) as client:
+        is_muted = editor.shows_the_notices if editor else None
+        async with host, frontends.watching(host.folder, self._screen, port, is_muted) as client:
             await host.prepare()
             await self._attach(client)
             self._signals.handle()

@@ -13,7 +13,7 @@ from rankdbg.common.protocol.messages import Value
 from rankdbg.common.protocol.requests import Style
 from rankdbg.errors import UsageError
 from rankdbg.frontends.console.context import Context, PromptCommand, needs_expression
-from rankdbg.frontends.console.reply import CommandReply, group_json, labelled, text
+from rankdbg.frontends.console.reply import CommandReply, Hint, group_json, labelled, text
 
 
 async def _answer(
@@ -32,7 +32,7 @@ def reply_to(answers: Sequence[Answer[Value | None]], *, hide_none: bool = False
     summaries = [each.result["text"] for each in answers if each.result and each.result.get("is_summary")]
     if len(set(summaries)) < len(summaries):
         reply.extra["compared"] = False
-        reply.shown.append(text("Only this text is the same. `compare` checks the content.", "dim"))
+        reply.shown.append(Hint("Only this text is the same. `compare` checks the content.", "dim"))
     return reply
 
 

@@ -18,7 +18,7 @@ from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.frontends.console import expressions, frames
 from rankdbg.frontends.console.context import Context, PromptCommand, number_in
 from rankdbg.frontends.console.listing import describe_place, excerpt, location_of
-from rankdbg.frontends.console.reply import CommandReply, Json, group_json, text
+from rankdbg.frontends.console.reply import CommandReply, Hint, Json, group_json, text
 from rankdbg.frontends.console.trees import draw_tree
 
 _MOST_TASKS = 16
@@ -136,7 +136,7 @@ async def _status(context: Context, argument: str) -> CommandReply:
     reply = summarize(_placed(status.threads, answers), status.group)
     if status.narrowed is not None:
         reply.shown.append(
-            text(f"The group is narrowed to {status.narrowed}; `ranks all` undoes that.", "dim")
+            Hint(f"The group is narrowed to {status.narrowed}; `ranks all` undoes that.", "dim")
         )
     return reply if reply.shown else CommandReply.saying("No rank is running.")
 

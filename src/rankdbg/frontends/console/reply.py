@@ -44,6 +44,10 @@ class CommandReply:
         return {"command": command, "ok": self.ok, "groups": self.groups, **self.extra, **failure}
 
 
+class Hint(Text):
+    """Advice that names a command. It holds no value of the job's, so a front end may respell it."""
+
+
 def text(content: str, style: str = "") -> Text:
     """The job's text is never markup, and cannot drive the terminal."""
     return Text(printable(content), style)

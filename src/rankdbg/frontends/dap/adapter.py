@@ -18,9 +18,10 @@ from rankdbg.common.protocol.requests import RETRY_POINT
 from rankdbg.errors import JobEndedError, RankdbgError
 from rankdbg.frontends.console import mending, notices
 from rankdbg.frontends.console.reply import plain
-from rankdbg.frontends.dap import arguments
+from rankdbg.frontends.dap import advice, arguments
 from rankdbg.frontends.dap.breakpoints import BreakpointRequests
 from rankdbg.frontends.dap.inspection import InspectionRequests
+from rankdbg.frontends.dap.jobs import Jobs
 from rankdbg.frontends.dap.paths import PathMap
 from rankdbg.frontends.dap.protocol import Body, Connection, Envelope, checked
 from rankdbg.frontends.dap.threads import Threads
@@ -62,12 +63,11 @@ class Adapter:
     Requests that only look run beside them, so that a slow expression holds up nothing.
     """
 
-    def __init__(
-        self, connection: Connection, connector: Connector, owns_launched_jobs: bool = False
-    ) -> None:
+    def __init__(self, connection: Connection, connector: Connector, jobs: Jobs | None = None) -> None:
+        """Without `jobs`, a `launch` only attaches to a job that is another's."""
         self._connection = connection
         self._connector = connector
-        self._owns_launched_jobs = owns_launched_jobs
+        self._jobs = jobs
         self._has_launched = False
         self._is_debugging = True
         self._inbox: asyncio.Queue[Envelope | Event | Literal["ready"] | None] = asyncio.Queue()
@@ -167,7 +167,7 @@ class Adapter:
         if self._client is not None:
             raise RankdbgError("This session already has a job.", code="refused")
         client = self._client = await self._connector(launch, keys, self._editor)
-        self._has_launched = launch is not None and self._owns_launched_jobs
+        self._has_launched = launch is not None and self._jobs is not None
         self._is_debugging = not (self._has_launched and keys.no_debug)
         client.listeners.append(self._inbox.put_nowait)
         paths = PathMap(client, speaks_uris=self._editor.path_format == "uri")
@@ -257,8 +257,12 @@ class Adapter:
     async def _on_hub_event(self, event: Event) -> None:
         send = self._connection.event
         if event["event"] == "exited":
+            if self._jobs is not None:
+                await self._jobs.pass_on_the_summary()
             self._say_it_is_over()
         elif event["event"] in ("note", "log", "slow", "findings"):
+            if event["event"] == "note":
+                event = {"event": "note", "text": advice.with_colons(event["text"])}
             send("output", category="console", output=plain(notices.describe(event)) + "\n")
         elif not self._is_configured:
             return

@@ -13,8 +13,7 @@ from rankdbg.common.protocol.messages import Frame, Value
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.frontends.console import expressions, interpreter
 from rankdbg.frontends.console.context import Context
-from rankdbg.frontends.console.reply import plain
-from rankdbg.frontends.dap import across, arguments
+from rankdbg.frontends.dap import across, advice, arguments
 from rankdbg.frontends.dap.paths import PathMap
 from rankdbg.frontends.dap.protocol import Body
 from rankdbg.frontends.dap.threads import Threads
@@ -239,23 +238,21 @@ class InspectionRequests:
             await self._client.focus(frame.thread)
         if source.lstrip().startswith(":"):
             reply = await interpreter.execute(self._console, source.lstrip())
-            if reply.error:
-                raise reply.error
-            return {"result": plain(reply.shown), "variablesReference": 0}
+            if error := reply.error:
+                raise RankdbgError(error.cause, advice.with_colons(error.fix), code=error.code)
+            return {"result": advice.shown_in(reply), "variablesReference": 0}
 
-        answers = await self._client.evaluate(source, self._console.level)
+        answers = await self._client.evaluate(source.removeprefix("!"), self._console.level)
         reply = expressions.reply_to(answers, hide_none=True)
+        shown = advice.shown_in(reply)
         if all(answer.error for answer in answers):
             first = answers[0]
-            raise RankdbgError(first.error if len(reply.groups) == 1 else plain(reply.shown), code=first.code)
+            raise RankdbgError(first.error if len(reply.groups) == 1 else shown, code=first.code)
         rows = [self._row_for(answer, answer.result) for answer in answers if answer.result]
         if len(answers) == 1 and rows and not answers[0].output:
             return _as_result(rows[0])
         expandable = any(row["variablesReference"] for row in rows)
-        return {
-            "result": plain(reply.shown),
-            "variablesReference": self._values.add(rows) if expandable else 0,
-        }
+        return {"result": shown, "variablesReference": self._values.add(rows) if expandable else 0}
 
     def _row_for(self, answer: Answer[Value | None], value: Value) -> Body:
         return self._variable(_FrameId(answer.thread, self._console.level), {**value, "name": who([answer])})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import contextlib
 import os
 import subprocess
 import sys
@@ -17,9 +18,10 @@ from rankdbg.frontends.dap.arguments import Initialize, SessionKeys
 from rankdbg.frontends.dap.protocol import Body, Connection
 from rankdbg.frontends.ide import entry
 
-_JobLink = Link[entry.OrderResult, entry.Order]
+_JobLink = Link[entry.OrderResult, entry.Order | entry.SharesTheConsole]
 
 _TERMINAL_SECONDS = 60
+_SUMMARY_SECONDS = 5
 _OUTPUT_POLL_SECONDS = 0.1
 _TERMINALS = {"integratedTerminal": "integrated", "externalTerminal": "external"}
 
@@ -46,7 +48,15 @@ class Jobs:
         client = await directory.connect_to_folder(answer["folder"])
         if (output := self._output) is not None:
             client.listeners.append(lambda _: output.pass_on())  # what was printed before a stop comes first
+            link.send({"shares_the_console": True})
         return client
+
+    async def pass_on_the_summary(self) -> None:
+        """`run` prints it after the job has ended, and then hangs up."""
+        if self._output is not None and self._to_job is not None:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._to_job.receive(), _SUMMARY_SECONDS)
+            self._output.pass_on()
 
     async def _start(self, order: entry.Order, terminal: str | None, title: object) -> _JobLink:
         arrivals: asyncio.Queue[_JobLink] = asyncio.Queue()

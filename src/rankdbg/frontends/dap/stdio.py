@@ -23,5 +23,6 @@ async def serve() -> None:
     signal.signal(signal.SIGINT, stop_reading)  # nvim-dap's goodbye. It warns of any status but 0
     answering = pump.join_stdio(theirs)
     connection = Connection(*await asyncio.open_connection(sock=ours))
-    await Adapter(connection, Jobs(connection).connect, owns_launched_jobs=True).serve()
+    jobs = Jobs(connection)
+    await Adapter(connection, jobs.connect, jobs).serve()
     await asyncio.to_thread(answering.join)

@@ -33,6 +33,12 @@ class OrderResult(TypedDict, total=False):
     error: Failure
 
 
+class SharesTheConsole(TypedDict):
+    """From now on the adapter hears the job's notices itself, and shows them beside `run`'s output."""
+
+    shares_the_console: bool
+
+
 def read(entry: Entry) -> Order:
     workspace = str(entry.get("workspaceFolder") or os.getcwd())
     cwd = os.path.join(workspace, os.path.expanduser(str(entry.get("cwd") or "")))
