@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from rankdbg.api import directory, slurm_tasks
-from rankdbg.api.client import Client
+from rankdbg.api.client import Client, check_may_end
 from rankdbg.api.deadline import TimedOutError, deadline
 from rankdbg.api.results import JobInfo
 from rankdbg.api.spec import target_of
@@ -76,8 +76,7 @@ async def stop(wanted: str | None, options: RunOptions) -> None:
         Screen().note(f"Cancelled Slurm job {', '.join(ended)}.{rest}")
         return
     job = found.find(wanted)
-    if job.summary.get("guest_of"):
-        raise UsageError("rankdbg has not started that job, and does not end it.", "Use `kill` or `scancel`.")
+    check_may_end(job.summary)
     async with directory.hub_of(job) as address:
         await _stop(job.summary["id"], address)
     ended = slurm_tasks.ended_with(job)
