@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from rankdbg.analysis import hangs, mismatch, stalls
-from rankdbg.analysis.findings import Note, Results, finding, odd_ones_out
+from rankdbg.analysis.findings import Note, Results, finding
+from rankdbg.analysis.majority import odd_ones_out
 from rankdbg.analysis.snapshot_index import SnapshotIndex, line_of, ranks_of, top_of
 from rankdbg.analysis.wording import devices as words
 from rankdbg.analysis.wording.hangs import stalls as describe_stalls

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from rankdbg.analysis.snapshot_index import line_of
 from rankdbg.common.formats.snapshots import Cause, Finding, Kind, Line, NoteCode
 
-K = TypeVar("K")
 _MAX_LINES = 8
 
 
@@ -33,10 +32,3 @@ def finding(
         "message": "\n".join(filter(None, sentences)),
         "where": [{"file": file, "line": line} for file, line in list(lines)[:_MAX_LINES]],
     }
-
-
-def odd_ones_out(sides: Mapping[K, Set[int]]) -> list[K]:
-    """All but the largest side. All of them, if none is the largest."""
-    largest = max(map(len, sides.values()))
-    smaller = [key for key, ranks in sides.items() if len(ranks) < largest]
-    return smaller if len(smaller) == len(sides) - 1 else list(sides)

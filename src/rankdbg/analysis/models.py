@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rankdbg.analysis.findings import odd_ones_out
+from rankdbg.analysis.majority import odd_ones_out
 from rankdbg.common.domain import ranksets
 from rankdbg.common.protocol.crashes import Model
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from rankdbg.analysis import histories
-from rankdbg.analysis.findings import odd_ones_out
+from rankdbg.analysis.majority import odd_ones_out
 from rankdbg.analysis.snapshot_index import SnapshotIndex, frames_from, line_of
 from rankdbg.analysis.waits import WaitGroup, position_of
 from rankdbg.analysis.wording import histories as words

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from rankdbg.analysis.findings import Note, finding, odd_ones_out
+from rankdbg.analysis.findings import Note, finding
+from rankdbg.analysis.majority import odd_ones_out, sides_of
 from rankdbg.analysis.wording.checks import data as words
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats.snapshots import Finding
@@ -91,9 +92,7 @@ def _average_gradients(ranks: str, peers: str) -> bool:
 
 
 def _alike(row: _Row, aspect: Callable[[DataSample], Hashable]) -> set[frozenset[int]]:
-    sides: dict[Hashable, set[int]] = {}
-    for rank, sample in row.items():
-        sides.setdefault(aspect(sample), set()).add(rank)
+    sides = sides_of({rank: aspect(sample) for rank, sample in row.items()})
     return {frozenset(ranks) for value, ranks in sides.items() if value is not None and len(ranks) > 1}
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from rankdbg.analysis.checks.drift_causes import Difference, explain, odd_ranks
+from rankdbg.analysis.checks.drift_causes import Difference, explain
 from rankdbg.analysis.findings import Note, finding
+from rankdbg.analysis.majority import odd_ranks
 from rankdbg.analysis.wording.checks import drift as words
 from rankdbg.common.formats.snapshots import Finding
 from rankdbg.common.protocol.agent import DriftSample

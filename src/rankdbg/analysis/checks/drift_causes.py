@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
-from rankdbg.analysis.findings import odd_ones_out
+from rankdbg.analysis.majority import odd_ranks, sides_of
 from rankdbg.analysis.wording.checks import drift as words
 from rankdbg.common.formats.snapshots import Cause
 from rankdbg.common.protocol.agent import DriftSample
 from rankdbg.common.protocol.drift import CallKind, LastPass, ParameterLayout
 from rankdbg.common.protocol.messages import Place
-
-V = TypeVar("V", bound=Hashable)
 
 
 class Reason(NamedTuple):
@@ -93,21 +91,9 @@ class Difference:
         return {rank: sample["checksums"][self._places[rank][name]] for rank, sample in self.row.items()}
 
 
-def sides_of(values: Mapping[int, V]) -> dict[V, set[int]]:
-    sides: dict[V, set[int]] = {}
-    for rank, value in sorted(values.items()):
-        sides.setdefault(value, set()).add(rank)
-    return sides
-
-
 def differ(values: Mapping[int, object]) -> bool:
     first = next(iter(values.values()), None)
     return any(each != first for each in values.values())
-
-
-def odd_ranks(values: Mapping[int, V]) -> set[int]:
-    sides = sides_of(values)
-    return {rank for side in odd_ones_out(sides) for rank in sides[side]}
 
 
 def explain(difference: Difference) -> Reason:

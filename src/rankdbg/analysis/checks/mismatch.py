@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from itertools import combinations, islice
 
 from rankdbg.analysis.call_sites import are_in_sequence, parting
-from rankdbg.analysis.findings import finding, odd_ones_out
+from rankdbg.analysis.findings import finding
+from rankdbg.analysis.majority import odd_ones_out
 from rankdbg.analysis.snapshot_index import line_of
 from rankdbg.analysis.wording.checks import mismatch as words
 from rankdbg.common.domain.collectives import TRANSFERS, signature

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from rankdbg.analysis.majority import sides_of
 from rankdbg.analysis.wording.phrases import subject, who
 
 _MAX_FACTORS = 4
 
 
 def uneven_scaling(name: str, others: int, factors: Mapping[int, float], step: int) -> list[str]:
-    ranks_by_factor: dict[str, list[int]] = {}
-    for rank, factor in factors.items():
-        ranks_by_factor.setdefault(f"{factor:.3g}", []).append(rank)
-    listed = [f"{factor} on {who(ranks)}" for factor, ranks in ranks_by_factor.items()]
+    sides = sides_of({rank: f"{factor:.3g}" for rank, factor in factors.items()})
+    listed = [f"{factor} on {who(ranks)}" for factor, ranks in sides.items()]
     listed[_MAX_FACTORS:] = ["and so on"] * (len(listed) > _MAX_FACTORS)
     return [
         f"{subject(factors.keys())} scaled their shards of the gradient of {name} by different factors, "

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from rankdbg.analysis.majority import sides_of
 from rankdbg.analysis.wording.diff.common import in_each, number, some_of
 from rankdbg.analysis.wording.phrases import who
 
@@ -89,9 +89,7 @@ def splits(counts: Sequence[int], names: Sequence[str]) -> str:
 
 
 def factors(by_rank: Mapping[int, float], run: str) -> str:
-    alike = defaultdict(list)
-    for rank, factor in sorted(by_rank.items()):
-        alike[f"{factor:.3g}"].append(rank)
+    alike = sides_of({rank: f"{factor:.3g}" for rank, factor in by_rank.items()})
     if list(alike) == ["1"]:
         return f"In {run}, they reach the optimizer unchanged."
     parts = [f"{factor}{f' on {who(ranks)}' * (len(alike) > 1)}" for factor, ranks in alike.items()]
