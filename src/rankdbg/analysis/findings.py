@@ -22,13 +22,19 @@ Results = Iterator[Finding | Note]
 
 
 def finding(
-    kind: Kind, cause: Cause, ranks: Iterable[int], sentences: Iterable[str], places: Iterable[Line | None]
+    kind: Kind,
+    cause: Cause,
+    ranks: Iterable[int],
+    sentences: Iterable[str],
+    places: Iterable[Line | None],
+    step: int | None = None,
 ) -> Finding:
     lines = dict.fromkeys(line_of(place) for place in places if place and place["file"])
-    return {
+    found: Finding = {
         "kind": kind,
         "cause": cause,
         "ranks": sorted(set(ranks)),
         "message": "\n".join(filter(None, sentences)),
         "where": [{"file": file, "line": line} for file, line in list(lines)[:_MAX_LINES]],
     }
+    return found if step is None else {**found, "step": step}

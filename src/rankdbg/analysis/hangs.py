@@ -30,7 +30,7 @@ def _among(index: SnapshotIndex, cause: Cause, groups: list[WaitGroup], describe
     inside, callbacks = frameworks.explain(sides)
     sentences = [*judgement.sentences, *describe(index, groups, judgement.culprits), *inside]
     lines = [*callbacks, *judgement.lines, *(line for group in odd[:20] for line in index.lines_of(group))]
-    return judgement.add_to(finding("hang", cause, judgement.culprits, sentences, lines))
+    return finding("hang", cause, judgement.culprits, sentences, lines, judgement.step)
 
 
 def missing_ranks(index: SnapshotIndex) -> Results:

@@ -50,9 +50,8 @@ def with_earlier_events(index: SnapshotIndex, found: Finding) -> Finding:
     # The rule may have given a skip as its evidence already.
     sentences = [*(each for told in before for each in told.sentences), *found["message"].split("\n"), *after]
     lines = [*(each for told in before for each in told.lines), *found["where"]]
-    found = {**found, **finding(found["kind"], found["cause"], culprits, dict.fromkeys(sentences), lines)}
-    steps = [each.step for each in before if each.step is not None]
-    return {**found, "step": min(steps)} if steps else found
+    step = min((each.step for each in before if each.step is not None), default=None)
+    return found | finding(found["kind"], found["cause"], culprits, dict.fromkeys(sentences), lines, step)
 
 
 def hidden_exceptions(index: SnapshotIndex) -> Results:

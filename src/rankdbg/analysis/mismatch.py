@@ -92,9 +92,8 @@ def explain(index: SnapshotIndex, row: Row, kind: Kind, aftermath: str = "") -> 
         for line in (each.op, *frames_from(each.op, each.stack)[1:2])
     ]
     sentences = [*judgement.sentences, *collision, *inside, aftermath, parted]
-    return judgement.add_to(
-        finding(kind, cause, culprits, sentences, [*callbacks, *judgement.lines, *lines, place])
-    )
+    places = [*callbacks, *judgement.lines, *lines, place]
+    return finding(kind, cause, culprits, sentences, places, judgement.step)
 
 
 def parting(

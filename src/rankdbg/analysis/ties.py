@@ -11,7 +11,7 @@ from rankdbg.analysis.snapshot_index import SnapshotIndex, frames_from, line_of
 from rankdbg.analysis.waits import WaitGroup, position_of
 from rankdbg.analysis.wording import histories as words
 from rankdbg.common.domain.collectives import TRANSFERS
-from rankdbg.common.formats.snapshots import Cohort, Finding, Line, users_frames
+from rankdbg.common.formats.snapshots import Cohort, Line, users_frames
 from rankdbg.common.protocol.history import BACKWARD, Departure
 from rankdbg.common.protocol.messages import LoggedOp
 
@@ -30,10 +30,7 @@ class Judgement(NamedTuple):
     culprits: set[int]  # all, if it is a tie
     sentences: list[str]  # the evidence
     lines: list[Line]
-    step: int | None = None
-
-    def add_to(self, found: Finding) -> Finding:
-        return {**found, "step": self.step} if self.step else found
+    step: int | None = None  # in which they left their pattern, unless that was the first
 
 
 class _Window(NamedTuple):
@@ -80,7 +77,7 @@ def judge(index: SnapshotIndex, sides: Sequence[Side]) -> Judgement:
         sentences[:0] = [told, left or (words.kept_on(everybody - culprits) if odd is departed else "")]
         lines[:0] = heads
     lines += [guards[at]] if at in guards else []
-    return Judgement(culprits, sentences, lines, departure["step"] if departure else None)
+    return Judgement(culprits, sentences, lines, (departure["step"] or None) if departure else None)
 
 
 def guard_of(index: SnapshotIndex, side: Side, window: _Window | None = None) -> Line | None:

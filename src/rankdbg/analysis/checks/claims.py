@@ -15,5 +15,4 @@ def claimed(claim: CheckClaim, cause: Cause, ranks: Collection[int]) -> Finding:
     details = claim.get("details", "")
     whose = "On one of them:" if details and len(ranks) > 1 else ""
     sentences = [f"{subject(ranks)} {claim['story']}", whose, details]
-    found = finding(claim["claim"], cause, ranks, sentences, claim["where"])
-    return {**found, "step": claim["step"]}
+    return finding(claim["claim"], cause, ranks, sentences, claim["where"], claim["step"])

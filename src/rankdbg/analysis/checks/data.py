@@ -41,8 +41,8 @@ class Batches:
         if not culprits:
             return None
         sentences = words.same_batches(culprits, self._twins_since)
-        found = finding("data", "same-batches", culprits, sentences, row[min(culprits)]["where"])
-        return {**found, "step": self._twins_since}
+        where = row[min(culprits)]["where"]
+        return finding("data", "same-batches", culprits, sentences, where, self._twins_since)
 
     def _different_inputs(self, row: _Row) -> Finding | None:
         """What the ranks take to be shared differs, and so do their inputs: else it may be only dropout."""
@@ -63,8 +63,8 @@ class Batches:
             rank for group in again for odd in odd_ones_out(split[group]) for rank in split[group][odd]
         }
         sentences = words.different_inputs(ranksets.parse(again[0]), culprits, len(again), self._last_step)
-        found = finding("data", "different-inputs", culprits, sentences, row[min(culprits)]["where"])
-        return {**found, "step": self._last_step}
+        where = row[min(culprits)]["where"]
+        return finding("data", "different-inputs", culprits, sentences, where, self._last_step)
 
     def _same_streams(self, row: _Row) -> Note | None:
         def alike_in(name: str) -> set[int]:

@@ -80,8 +80,8 @@ class Drift:
             words.steps_left(first_step, last_step),
             words.LOCAL_BUFFER,
         ]
-        found = finding("drift", "local-update", odd, sentences, [row[min(odd)]["place"]])
-        return {**found, "step": last_step, "first_step": first_step}
+        found = finding("drift", "local-update", odd, sentences, [row[min(odd)]["place"]], last_step)
+        return {**found, "first_step": first_step}
 
 
 def _is_broadcast(copies: dict[int, Buffer]) -> bool:
@@ -131,5 +131,5 @@ def _finding_for(difference: Difference) -> Finding:
         words.steps_left(first_step, step) if reason.step is None else "",
         *reason.sentences,
     ]
-    found = finding("drift", reason.cause, odd, sentences, [*reason.places, sample["place"]])
-    return {**found, "step": step, "first_step": first_step if reason.step is None else reason.step}
+    found = finding("drift", reason.cause, odd, sentences, [*reason.places, sample["place"]], step)
+    return {**found, "first_step": first_step if reason.step is None else reason.step}

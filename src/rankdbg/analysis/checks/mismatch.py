@@ -247,4 +247,4 @@ def _explain(cause: Cause, aspect: _Aspect, calls: dict[_Version, CallFacts], in
     blame = words.blame(culprits, agreed, is_a_tie=len(odd) == len(ranks))
     sentences = words.mismatch(cause, sides, block, index, blame)
     places = [place for side in sides for place in words.places_of(side, sides)]
-    return {**finding("mismatch", cause, culprits, sentences, places), "step": block["steps"][index]}
+    return finding("mismatch", cause, culprits, sentences, places, block["steps"][index])

@@ -34,4 +34,4 @@ class UnevenScaling:
         step, others = row[ranks[0]]["step"], len({name for _, name in uneven}) - 1
         scaler = min(factors, key=factors.__getitem__)  # a rank that has not clipped has no line for it
         sentences = words.uneven_scaling(name, others, factors, step)
-        return {**finding("update", "uneven-scaling", ranks, sentences, row[scaler]["where"]), "step": step}
+        return finding("update", "uneven-scaling", ranks, sentences, row[scaler]["where"], step)

@@ -30,8 +30,8 @@ class Difference:
         """`offset` is the label of rank 0."""
         ranks = {rank + offset for rank in self.ranks}
         sentences = [words.verdict(self.what, self.step, ranks if size > 1 else ()), *self.sentences]
-        found = finding("diff", self.cause, ranks, sentences, self.places)
-        return {**found, "step": self.step, "phase": self.phase, "name": self.name}
+        found = finding("diff", self.cause, ranks, sentences, self.places, self.step)
+        return {**found, "phase": self.phase, "name": self.name}
 
 
 @dataclass

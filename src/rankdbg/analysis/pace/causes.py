@@ -24,7 +24,7 @@ from rankdbg.analysis.pace.lateness import (
     worked,
 )
 from rankdbg.analysis.pace.profiles import Node
-from rankdbg.common.formats.snapshots import Cause, Finding, Line
+from rankdbg.common.formats.snapshots import Cause, Finding
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.common.protocol.pace import StepTime, Timings
 
@@ -148,7 +148,7 @@ class Inquiry:
             words.worker(in_a_worker),
             words.MAY_BE_A_SYNC * (cause == "slow-line" and self.is_on_a_device),
         ]
-        return self._finding(cause, ranks, sentences, [in_a_worker, *_lines(frames)])
+        return finding("slow", cause, ranks, sentences, [in_a_worker, *_lines(frames)], self.steps[-1])
 
     def _by_the_stacks(self, lateness: Lateness, path: list[Node], root: Node) -> Cause | None:
         """A slower processor lengthens every line, and so most the one that is most of the step anyway."""
@@ -169,12 +169,7 @@ class Inquiry:
         spent = sum(each.loading if cause == "slow-loader" else each.compiling for each in row)
         frames = [each.frame for each in profiles.heaviest_path(root, _MOST_OF_IT * spent) if each.frame]
         sentences = [*words.all_alike(cause, ranks, spent, row, frames), words.worker(in_a_worker)]
-        return self._finding(cause, ranks, sentences, [in_a_worker, *_lines(frames)])
-
-    def _finding(
-        self, cause: Cause, ranks: set[int], sentences: list[str], lines: list[Line | None]
-    ) -> Finding:
-        return {**finding("slow", cause, ranks, sentences, lines), "step": self.steps[-1]}
+        return finding("slow", cause, ranks, sentences, [in_a_worker, *_lines(frames)], self.steps[-1])
 
 
 def _faintly_late(table: Table) -> Suspicion | None:

@@ -34,8 +34,6 @@ def slow_link(timings: Mapping[int, Timings], table: Table) -> Finding | None:
             ]
             usual = median_low(others) if others else own
             if own >= _SLOWER * usual and own - usual >= max(LEAST_SHARE * step, LEAST_MICROSECONDS):
-                found = finding(
-                    "slow", "slow-link", group, words.slow_link(group, call, own, usual, step), []
-                )
-                return {**found, "step": row[-1].step}
+                sentences = words.slow_link(group, call, own, usual, step)
+                return finding("slow", "slow-link", group, sentences, [], row[-1].step)
     return None
