@@ -9,13 +9,13 @@ from typing import NamedTuple
 from rankdbg.analysis import hangs, mismatch, models
 from rankdbg.analysis.findings import Results, finding
 from rankdbg.analysis.snapshot_index import SnapshotIndex, ranks_of, telling_frames, top_of
-from rankdbg.analysis.waits import WaitGroup
+from rankdbg.analysis.waits import WaitGroup, logged_position
 from rankdbg.analysis.wording import crashes as words
 from rankdbg.analysis.wording import memory
 from rankdbg.common.domain import failures, ranksets
 from rankdbg.common.formats.snapshots import Cause, Cohort, Ending, Finding, Snapshot, users_frames
 from rankdbg.common.protocol.crashes import EarlierError, Peers, Scene
-from rankdbg.common.protocol.messages import Place, Wait
+from rankdbg.common.protocol.messages import Frame, Place, Wait
 
 _FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE")
 _CAUSES: dict[str, Cause] = {"exit": "exit-status", "signal": "signal", "timeout": "timeout"}
@@ -46,7 +46,7 @@ def first_failure(index: SnapshotIndex) -> Results:
     causes = own[:1] + [each for each in own[1:] if _is_its_own_fault(each.ending)]
     # A backend aborts from a thread of its own, by when the rank may have made further calls.
     last_calls = (each.cohort["ops"][0 if each.ending["text"] == "SIGABRT" else -1 :] for each in failed)
-    stopped_in = {(op["track"], op["seq"]) for ops in last_calls for op in ops}
+    stopped_in = {logged_position(op) for ops in last_calls for op in ops}
     misfit = next((row for row in mismatch.unfinished(index) if row.position in stopped_in), None)
     if causes and len(_scene_of(causes)["models"]) > 1:
         yield _different_models(causes)
@@ -118,7 +118,7 @@ def _by_cause(causes: list[_Failure], followers: list[_Failure]) -> Iterator[Fin
 
 def _explain(same: list[_Failure], guilty: frozenset[int], aftermath: str) -> Finding:
     ranks, (cohort, ending, cause) = _ranks(same), same[0]
-    frames = telling_frames(cohort["stack"])[:3] or cohort["stack"][:1]
+    frames = _frames_of(cohort)
     is_exact = ending["how"] != "unknown" and ending["text"] not in ("SIGKILL", *_FROM_OUTSIDE)
     # If the job has taken faulthandler over, a signal leaves no stack, but only the last known place.
     is_exact &= ending["how"] != "signal" or len(cohort["stack"]) > 1
@@ -145,6 +145,10 @@ def _explain(same: list[_Failure], guilty: frozenset[int], aftermath: str) -> Fi
         *frames[1:],
     ]
     return finding("crash", cause, ranks, sentences, lines)
+
+
+def _frames_of(cohort: Cohort) -> list[Frame]:
+    return telling_frames(cohort["stack"])[:3] or cohort["stack"][:1]
 
 
 def _peers_in(
@@ -176,7 +180,7 @@ def _telling_chain(ending: Ending) -> list[EarlierError]:
 def _different_models(causes: list[_Failure]) -> Finding:
     """DDP fails on the ranks that differ from rank 0, or on all. Those need not be the odd ones."""
     comparison, (cohort, ending, _) = models.compare(_scene_of(causes)["models"]), causes[0]
-    frames = telling_frames(cohort["stack"])[:3] or cohort["stack"][:1]
+    frames = _frames_of(cohort)
     sentences = words.different_models(comparison, ending, next(iter(frames), None))
     return finding("crash", "different-models", comparison.culprits, sentences, frames)
 

@@ -6,6 +6,7 @@ from rankdbg.analysis import hangs, mismatch, stalls
 from rankdbg.analysis.findings import Note, Results, finding
 from rankdbg.analysis.majority import odd_ones_out
 from rankdbg.analysis.snapshot_index import SnapshotIndex, line_of, ranks_of, top_of
+from rankdbg.analysis.waits import ranks_in
 from rankdbg.analysis.wording import devices as words
 from rankdbg.analysis.wording.hangs import stalls as describe_stalls
 from rankdbg.common.formats.snapshots import Cohort
@@ -15,7 +16,7 @@ def unfinished_call(index: SnapshotIndex) -> Results:
     """All ranks have begun a call, and it does not end. Any other rank waits behind them."""
     graph = index.graph
     begun = [group for group in graph.groups if not group.missing and group.wait.get("on_device")]
-    ranks = {rank for group in begun for rank in group.ranks}
+    ranks = ranks_in(begun)
     if not begun or not graph.roots() <= ranks or any(index.of_rank[rank]["is_moving"] for rank in ranks):
         return
     if (
@@ -45,11 +46,11 @@ def unseen_call(index: SnapshotIndex) -> Results:
     sides = _by_line(busy)
     waiting = words.waits_at(index, sides)
     if excused := [each for each in others if stalls.excuse_of(index, each)]:
-        yield from hangs.excuses(index, index.cohorts_of(ranks_of(*excused)), waiting[0])
+        yield from hangs.excuses(index, ranks_of(*excused), waiting[0])
     elif index.occasion == "asked":
         yield Note("busy-device", words.may_be_a_long_kernel(waiting))
     elif others:
-        found = stalls.stalls_of(index, index.cohorts_of(ranks_of(*others)))
+        found = stalls.stalls_of(index, ranks_of(*others))
         sentences = [*describe_stalls(found), *waiting, words.UNSEEN_CALL]
         lines = [line for _, stall in found for line in stall.lines]
         yield finding("hang", "unseen-call", ranks_of(*others), sentences, lines)

@@ -25,7 +25,6 @@ _SYNC_FILES = ("/torch/_tensor_str.py",)
 
 
 def snapshot_of(processes: list[SurveyedProcess], command: str, seconds: float) -> Snapshot:
-    launchers = [each for each in processes if _is_launcher(each)]
     ranks, worlds, tasks = _label_by_task([each for each in processes if not _is_launcher(each)])
     alike: dict[str, list[int]] = {}
     hosts: dict[str, list[int]] = {}
@@ -55,8 +54,8 @@ def snapshot_of(processes: list[SurveyedProcess], command: str, seconds: float) 
                 "arguments": redaction.without_secrets(each["arguments"]),
                 "stack": _stack(each),
             }
-            for each in launchers
-            if not ranks
+            for each in processes
+            if not ranks and _is_launcher(each)
         ],
         "sources": {},
         "occasion": "asked",

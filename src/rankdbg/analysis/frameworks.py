@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankdbg.analysis import stacktree
-from rankdbg.analysis.snapshot_index import line_of
+from rankdbg.analysis.snapshot_index import history_of, line_of
 from rankdbg.analysis.ties import Side
 from rankdbg.analysis.wording import frameworks as words
 from rankdbg.common.formats.snapshots import Line, users_frames
@@ -18,8 +18,8 @@ def explain(sides: Sequence[Side]) -> tuple[list[str], list[Line]]:
     """The callbacks that asked for the sides' calls, and the frames at which their stacks part."""
     sentences, lines = [], list[Line]()
     for ranks, cohort, op in sides[:_MAX_SIDES]:
-        purpose, history = op.get("purpose", "") if op else "", cohort.get("history")
-        if history and (stack := history["asked_at"].get(purpose)):
+        purpose = op.get("purpose", "") if op else ""
+        if stack := history_of(cohort)["asked_at"].get(purpose):
             sentences.append(words.asked_for(ranks, purpose, stack[0]))
             lines.append(stack[0])
     return [*sentences, _parting(sides[:_MAX_SIDES])], lines

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Set
 from rankdbg.analysis import frameworks, histories, mismatch, stalls, ties
 from rankdbg.analysis.findings import Note, Results, finding
 from rankdbg.analysis.snapshot_index import SnapshotIndex, ranks_of, top_of
-from rankdbg.analysis.waits import WaitGroup, position_of
+from rankdbg.analysis.waits import WaitGroup, position_of, ranks_in
 from rankdbg.analysis.wording import hangs as words
 from rankdbg.analysis.wording.histories import guarded
 from rankdbg.common.domain.collectives import JAX_SHUTDOWN, TRANSFERS
-from rankdbg.common.formats.snapshots import Cause, Cohort, Finding, Kind
+from rankdbg.common.formats.snapshots import Cause, Finding, Kind
 
 _MAX_NOTES = 3
 _Describe = Callable[[SnapshotIndex, list[WaitGroup], Set[int]], list[str]]
@@ -40,16 +40,16 @@ def missing_ranks(index: SnapshotIndex) -> Results:
     gone = {rank for rank in roots - absent if index.of_rank[rank]["state"] == "exited"}
     if gone:
         yield after_an_exit(index, gone, _waiting_for(index, gone), "hang")
-    present = index.cohorts_of(roots - gone)
-    if stalled := [(ranks, cohort) for ranks, cohort in present if not stalls.excuse_of(index, cohort)]:
+    present = roots - absent - gone
+    if stalled := {rank for rank in present if not stalls.excuse_of(index, index.of_rank[rank])}:
         yield _stalled_ranks(index, stalled)
     yield from excuses(index, present)
 
 
-def excuses(index: SnapshotIndex, members: list[tuple[list[int], Cohort]], waiting: str = "") -> Results:
+def excuses(index: SnapshotIndex, awaited: Iterable[int], waiting: str = "") -> Results:
     """A note for those of the awaited ranks that are not to blame. `waiting` says who awaits them."""
     alike: dict[tuple[stalls.Excuse, str], set[int]] = {}
-    for ranks, cohort in members:
+    for ranks, cohort in index.cohorts_of(awaited):
         if excuse := stalls.excuse_of(index, cohort):
             alike.setdefault((excuse, str(top_of(cohort["stack"]))), set()).update(ranks)
     for (excuse, _), excused in list(alike.items())[:_MAX_NOTES]:
@@ -58,7 +58,7 @@ def excuses(index: SnapshotIndex, members: list[tuple[list[int], Cohort]], waiti
 
 def after_an_exit(index: SnapshotIndex, gone: set[int], groups: list[WaitGroup], kind: Kind) -> Finding:
     """Either those who have gone left too early, or the few who stay make a call too many."""
-    stay, first = _ranks_in(groups), groups[0]
+    stay, first = ranks_in(groups), groups[0]
     guard = ties.guard_of(index, ties.side_of(index, first)) if len(stay) <= len(gone) else None
     has_cause_to_leave = histories.has_a_mishap(index.of_rank[min(gone)], index.of_rank[min(stay)], since=0)
     if (
@@ -89,7 +89,7 @@ def no_rank_missing(index: SnapshotIndex) -> Results:
     is_counted = bool(groups[0].wait["key"])
     ended = [group for group in groups if group.wait["op"] == JAX_SHUTDOWN]
     if ended and (stay := [group for group in groups if group not in ended]):
-        yield _after_an_end(index, _ranks_in(ended), stay)
+        yield _after_an_end(index, ranks_in(ended), stay)
     elif len(groups) > 1 and not is_counted:
         yield _among(index, "different-calls", groups, words.different_calls)
     elif is_counted and any(index.of_rank[rank]["is_moving"] for rank in index.graph.group_of):
@@ -101,7 +101,7 @@ def no_rank_missing(index: SnapshotIndex) -> Results:
 
 def _after_an_end(index: SnapshotIndex, ended: set[int], groups: list[WaitGroup]) -> Finding:
     """Like `after_an_exit`, for ranks that cannot exit before the others do."""
-    stay, lines = _ranks_in(groups), index.lines_of(groups[0])
+    stay, lines = ranks_in(groups), index.lines_of(groups[0])
     if len(stay) < len(ended):
         return finding("hang", "extra-call", stay, words.extra_call(index, stay, groups[0], ended), lines)
     return finding(
@@ -115,9 +115,8 @@ def stuck_loader(index: SnapshotIndex) -> Results:
         yield finding("hang", stall.cause, culprits, [words.stall(culprits, stall)], stall.lines)
 
 
-def _stalled_ranks(index: SnapshotIndex, members: list[tuple[list[int], Cohort]]) -> Finding:
-    found = stalls.stalls_of(index, members)
-    culprits = {rank for ranks, _ in found for rank in ranks}
+def _stalled_ranks(index: SnapshotIndex, culprits: set[int]) -> Finding:
+    found = stalls.stalls_of(index, culprits)
     first = _waiting_for(index, culprits)[0]
     parted, place = mismatch.parting(index, culprits, first.ranks, position_of(first.wait))
     sentences = [*words.stalls(found), *words.waits_for(index, culprits), parted]
@@ -127,7 +126,3 @@ def _stalled_ranks(index: SnapshotIndex, members: list[tuple[list[int], Cohort]]
 
 def _waiting_for(index: SnapshotIndex, ranks: set[int]) -> list[WaitGroup]:
     return [group for group in index.graph.groups if not ranks.isdisjoint(group.missing)]
-
-
-def _ranks_in(groups: Iterable[WaitGroup]) -> set[int]:
-    return {rank for group in groups for rank in group.ranks}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rankdbg.analysis import loops
 from rankdbg.analysis.findings import Note, Results, finding
-from rankdbg.analysis.snapshot_index import SnapshotIndex, line_of
+from rankdbg.analysis.snapshot_index import SnapshotIndex, history_of, line_of
 from rankdbg.analysis.wording import histories as words
 from rankdbg.common.formats.snapshots import Cohort, Finding, Line
 from rankdbg.common.protocol.history import (
@@ -65,12 +65,10 @@ def has_a_mishap(cohort: Cohort, peer: Cohort, since: int) -> bool:
 
     `since` is its count of calls when both were last in step.
     """
-    if not (history := cohort.get("history")):
-        return False
-    theirs, handling = peer.get("history"), history["handling"]
-    if handling and handling["calls"] >= since and not (theirs and theirs["handling"]):
+    ours, theirs = history_of(cohort), history_of(peer)
+    if ours["handling"] and ours["handling"]["calls"] >= since and not theirs["handling"]:
         return True
-    if history["missing_gradients"] and not (theirs and theirs["missing_gradients"]):
+    if ours["missing_gradients"] and not theirs["missing_gradients"]:
         return True
     return _skip(cohort, peer) is not None or _own_unreduced(cohort, peer) is not None
 
@@ -136,8 +134,7 @@ def _handled(index: SnapshotIndex, ranks: Set[int]) -> list[_Told]:
     """The exceptions that these ranks have yet to print."""
     alike: dict[object, tuple[set[int], Raised, int | None]] = {}
     for members, cohort in index.cohorts_of(ranks):
-        history = cohort.get("history")
-        if history and (error := history["handling"]) and not _has_ended_with(cohort, error):
+        if (error := history_of(cohort)["handling"]) and not _has_ended_with(cohort, error):
             key = (error["text"], str(error["stack"][:1]))
             alike.setdefault(key, (set(), error, _step_of(cohort, error["step"])))[0].update(members)
     return [
@@ -147,8 +144,7 @@ def _handled(index: SnapshotIndex, ranks: Set[int]) -> list[_Told]:
 
 
 def _missing_gradients(ranks: list[int], cohort: Cohort) -> list[_Told]:
-    history = cohort.get("history")
-    if not (history and (missing := history["missing_gradients"])):
+    if not (missing := history_of(cohort)["missing_gradients"]):
         return []
     return [_Told([words.missing_gradients(ranks, missing)], [*missing["stack"][:1]], missing["step"])]
 
@@ -165,9 +161,7 @@ def _unreduced(ranks: list[int], cohort: Cohort, peer: Cohort) -> list[_Told]:
 
 def _own_unreduced(cohort: Cohort, peer: Cohort) -> Unreduced | None:
     """Ranks that have left out as many reductions are in step again, and a peer may never make any."""
-    ours, theirs = (
-        each["history"].get("unreduced") if "history" in each else None for each in (cohort, peer)
-    )
+    ours, theirs = history_of(cohort).get("unreduced"), history_of(peer).get("unreduced")
     if ours is None or "history" not in peer:
         return None
     return None if theirs and theirs["count"] >= min(ours["count"], _backwards(peer)) else ours
@@ -201,10 +195,8 @@ def _skipped(
 
 def _caught(cohort: Cohort, peer: Cohort) -> Raised | None:
     """The latest that is the rank's own, and after which it fell behind or has just gone another way."""
-    if not (history := cohort.get("history")):
-        return None
-    theirs = peer.get("history")
-    shared = {(_kind_of(each), each["step"]) for each in theirs["caught"]} if theirs else set()
+    history = history_of(cohort)
+    shared = {(_kind_of(each), each["step"]) for each in history_of(peer)["caught"]}
     own = [
         each
         for each in history["caught"]
@@ -261,11 +253,11 @@ def _can_begin_a_round(event: Event) -> bool:
 
 
 def _backwards(cohort: Cohort) -> int:
-    return cohort["history"]["backward"] if "history" in cohort else 0
+    return history_of(cohort)["backward"]
 
 
 def _departures(cohort: Cohort) -> list[Departure]:
-    return cohort["history"]["departures"] if "history" in cohort else []
+    return history_of(cohort)["departures"]
 
 
 def _identity_of(departure: Departure) -> object:
@@ -283,7 +275,7 @@ def _way_of(departure: Departure) -> object:
 
 def _step_of(cohort: Cohort, step: int) -> int | None:
     """None in a program that does not train."""
-    return step if _backwards(cohort) or cohort["history"]["forward"] or step else None
+    return step if _backwards(cohort) or history_of(cohort)["forward"] or step else None
 
 
 def _kind_of(error: Raised) -> str:

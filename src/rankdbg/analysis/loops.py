@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from rankdbg.analysis.snapshot_index import SnapshotIndex, line_of, ranks_of
+from rankdbg.analysis.snapshot_index import SnapshotIndex, history_of, line_of, ranks_of
 from rankdbg.common.formats.snapshots import Cohort, Line
 from rankdbg.common.protocol.history import Departure, Epoch
 
@@ -68,14 +68,14 @@ def uneven_data(index: SnapshotIndex) -> UnevenData | None:
 
 
 def _starts(cohort: Cohort) -> set[int]:
-    return {epoch["calls"] for epoch in cohort["history"].get("epochs", ())}
+    return {epoch["calls"] for epoch in history_of(cohort).get("epochs", ())}
 
 
 def _epochs_by_start(index: SnapshotIndex) -> list[list[tuple[Cohort, Epoch]]]:
     found: dict[object, list[tuple[Cohort, Epoch]]] = {}
     for cohort in index.cohorts:
         seen = Counter[object]()  # one line may begin several, as with `zip`
-        for epoch in cohort["history"].get("epochs", ()) if "history" in cohort else ():
+        for epoch in history_of(cohort).get("epochs", ()):
             start = (epoch["calls"], *map(line_of, epoch["stack"]))
             seen[start] += 1
             found.setdefault((start, seen[start]), []).append((cohort, epoch))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rankdbg.analysis import frameworks, ties
 from rankdbg.analysis.findings import Results, finding
 from rankdbg.analysis.snapshot_index import SnapshotIndex, frames_from, line_of, rank_state, ranks_of
-from rankdbg.analysis.waits import Position, position_of
+from rankdbg.analysis.waits import Position, logged_position, position_of
 from rankdbg.analysis.wording import mismatches as words
 from rankdbg.common.domain.collectives import Signature, parse_key, signature
 from rankdbg.common.formats.snapshots import Cause, Cohort, Finding, Kind
@@ -126,7 +126,7 @@ def _rows(index: SnapshotIndex) -> list[Row]:
         state = rank_state(cohort)
         for op in cohort["ops"]:
             if op["track"] and not state.has_queued(op["op"], op["track"], op["seq"]):
-                calls.setdefault((op["track"], op["seq"]), []).append((cohort, op))
+                calls.setdefault(logged_position(op), []).append((cohort, op))
     return [Row(position, calls[position]) for position in sorted(calls)]
 
 

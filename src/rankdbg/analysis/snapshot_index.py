@@ -7,7 +7,9 @@ from functools import cached_property
 
 from rankdbg.analysis.waits import RankState, WaitGraph, WaitGroup
 from rankdbg.common.domain import ranksets
+from rankdbg.common.formats.crash_buffer import blank_history
 from rankdbg.common.formats.snapshots import Branches, Cohort, Line, Snapshot, users_frames
+from rankdbg.common.protocol.history import History
 from rankdbg.common.protocol.messages import Frame
 
 
@@ -65,6 +67,11 @@ def ranks_of(*cohorts: Cohort) -> frozenset[int]:
 def rank_state(cohort: Cohort) -> RankState:
     has_exited = cohort["state"] == "exited"
     return RankState(cohort["wait"], cohort["progress"], cohort.get("started", {}), has_exited)
+
+
+def history_of(cohort: Cohort) -> History:
+    """An empty one for ranks that keep none, or that were seen from outside."""
+    return cohort.get("history") or blank_history()
 
 
 def telling_frames(stack: list[Frame]) -> list[Frame]:

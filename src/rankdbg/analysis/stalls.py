@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal, NamedTuple
@@ -93,15 +94,15 @@ def stall_of(index: SnapshotIndex, cohort: Cohort) -> Stall:
     return Stall("stall", top, lines, inside=inside, blocker=blocker, native=cohort.get("native", []))
 
 
-def stalls_of(index: SnapshotIndex, members: list[tuple[list[int], Cohort]]) -> list[tuple[set[int], Stall]]:
+def stalls_of(index: SnapshotIndex, ranks: Iterable[int]) -> list[tuple[set[int], Stall]]:
     """Each distinct stall, with its ranks."""
     found: list[tuple[set[int], Stall]] = []
-    for ranks, cohort in members:
+    for members, cohort in index.cohorts_of(ranks):
         stall = stall_of(index, cohort)
         if alike := next((those for those, other in found if other == stall), None):
-            alike.update(ranks)
+            alike.update(members)
         else:
-            found.append((set(ranks), stall))
+            found.append((set(members), stall))
     return found
 
 

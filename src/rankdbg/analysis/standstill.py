@@ -24,7 +24,7 @@ def lock_held_in_a_call(index: SnapshotIndex) -> Results:
             group = index.graph.group_of.get(holder.get("rank", -1))
             if group is not None and not ranks_of(cohort).isdisjoint(group.missing):
                 alike = [each for each in index.cohorts if _path_of(each) == _path_of(cohort)]
-                found = stalls.stalls_of(index, index.cohorts_of(ranks_of(*alike)))
+                found = stalls.stalls_of(index, ranks_of(*alike))
                 sentences = [
                     words.held_in_a_call(holder["rank"]),
                     waits.waits(index, group),
@@ -44,7 +44,7 @@ def nobody_waits(index: SnapshotIndex) -> Results:
         yield from _notes(index, still)
         return
     causes = [_cause_of(index, each) for each in still]
-    found = stalls.stalls_of(index, index.cohorts_of(ranks_of(*still)))
+    found = stalls.stalls_of(index, ranks_of(*still))
     if (cause := _cause_of_all(causes)) is not None:
         stuck = [each for each, its in zip(still, causes, strict=True) if its == cause]
         holders = {each["rank"] for cohort in stuck for each in _holders_of(cohort) if "rank" in each}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rankdbg.analysis import histories
 from rankdbg.analysis.majority import odd_ones_out
-from rankdbg.analysis.snapshot_index import SnapshotIndex, frames_from, line_of
-from rankdbg.analysis.waits import WaitGroup, position_of
+from rankdbg.analysis.snapshot_index import SnapshotIndex, frames_from, history_of, line_of
+from rankdbg.analysis.waits import WaitGroup, logged_position, position_of
 from rankdbg.analysis.wording import histories as words
 from rankdbg.common.domain.collectives import TRANSFERS
 from rankdbg.common.formats.snapshots import Cohort, Line, users_frames
@@ -43,7 +43,7 @@ class _Window(NamedTuple):
 
 def side_of(index: SnapshotIndex, group: WaitGroup) -> Side:
     cohort, position = index.of_rank[min(group.ranks)], position_of(group.wait)
-    calls = (op for op in cohort["ops"] if op["track"] and (op["track"], op["seq"]) == position)
+    calls = (op for op in cohort["ops"] if op["track"] and logged_position(op) == position)
     return Side(group.ranks, cohort, next(calls, None))
 
 
@@ -82,13 +82,13 @@ def judge(index: SnapshotIndex, sides: Sequence[Side]) -> Judgement:
 
 def guard_of(index: SnapshotIndex, side: Side, window: _Window | None = None) -> Line | None:
     """A condition that lets only rank 0 make the side's collective."""
-    op, history = side.op, side.cohort.get("history")
+    op, asked_at = side.op, history_of(side.cohort)["asked_at"]
     if (call := op or side.cohort["wait"]) is None or call["op"].lower().endswith(TRANSFERS):
         return None
     stack = side.cohort["stack"]
     places: list[Line] = [*users_frames(stack)] if op is None else [op, *frames_from(op, stack)]
     for each in filter(None, [op, window.first if window else None]):
-        places += [each, *(history["asked_at"].get(each.get("purpose", ""), ()) if history else ())]
+        places += [each, *asked_at.get(each.get("purpose", ""), ())]
     if window is not None and window.first is not None:
         places += [place for turn in _within(side, window) for place in turn["instead"]["stack"]]
     guards = ((place["file"], index.branches(place).get("guard")) for place in places)
@@ -122,12 +122,8 @@ def _first_departures(sides: list[Side], windows: list[_Window | None]) -> dict[
 
 
 def _within(side: Side, window: _Window) -> list[Departure]:
-    history = side.cohort.get("history")
-    found = [
-        each
-        for each in (history["departures"] if history else ())
-        if window.start <= each["calls"] < window.end
-    ]
+    departures = history_of(side.cohort)["departures"]
+    found = [each for each in departures if window.start <= each["calls"] < window.end]
     # Over a long stretch, only what has added or dropped a collective can have shifted the calls.
     return found if window.first else list(filter(_changes_the_calls, found))
 
@@ -142,7 +138,7 @@ def _window(side: Side, other: Side) -> _Window | None:
     """From the last call that both made in step. Later departures only follow from an earlier shift."""
     if side.op is None or "number" not in side.op:
         return None
-    theirs = {(op["track"], op["seq"]): op for op in other.cohort["ops"] if "number" in op}
+    theirs = {logged_position(op): op for op in other.cohort["ops"] if "number" in op}
     our_turns, their_turns = (
         _after_departures(side.cohort, other.cohort),
         _after_departures(other.cohort, side.cohort),
@@ -150,7 +146,7 @@ def _window(side: Side, other: Side) -> _Window | None:
     first, is_shifted = side.op, False
     earlier = [op for op in side.cohort["ops"] if op.get("number", side.op["number"]) < side.op["number"]]
     for op in reversed(earlier):
-        if (partner := theirs.get((op["track"], op["seq"]))) is None:
+        if (partner := theirs.get(logged_position(op))) is None:
             continue
         if _are_in_step(op, partner, op["number"] in our_turns or partner["number"] in their_turns):
             return _Window(op["number"], first["number"], first)

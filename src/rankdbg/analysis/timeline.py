@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankdbg.analysis.mismatch import signatures_of
-from rankdbg.analysis.waits import Position
+from rankdbg.analysis.waits import Position, logged_position
 from rankdbg.common.protocol.messages import LoggedOp
 
 
@@ -12,17 +12,13 @@ def align(logs: list[list[LoggedOp]]) -> list[list[LoggedOp | None]]:
     order: list[Position] = []
     for log in logs:
         before = len(order)
-        for position in map(_position, reversed(log)):
+        for position in map(logged_position, reversed(log)):
             if position not in order:
                 order.insert(before, position)
             before = order.index(position)
-    columns = [{_position(op): op for op in log} for log in logs]
+    columns = [{logged_position(op): op for op in log} for log in logs]
     return [[column.get(position) for column in columns] for position in order]
 
 
 def is_mismatched(row: list[LoggedOp | None]) -> bool:
     return len(set(signatures_of([op for op in row if op and op["track"]]))) > 1
-
-
-def _position(op: LoggedOp) -> Position:
-    return op["track"], op["seq"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rankdbg.common.domain import ranksets
 from rankdbg.common.domain.collectives import parse_key, signature
-from rankdbg.common.protocol.messages import Wait
+from rankdbg.common.protocol.messages import LoggedOp, Wait
 
 Position = tuple[str, int]  # a track and a count: the same for all calls that belong together
 
@@ -135,6 +135,14 @@ class WaitGraph:
 
 def position_of(call: Wait) -> Position:
     return parse_key(call["key"]).track, call["seq"]
+
+
+def logged_position(op: LoggedOp) -> Position:
+    return op["track"], op["seq"]
+
+
+def ranks_in(groups: Iterable[WaitGroup]) -> set[int]:
+    return {rank for group in groups for rank in group.ranks}
 
 
 def _calls_in(wait: Wait) -> list[Wait]:

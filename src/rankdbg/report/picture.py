@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankdbg.analysis.snapshot_index import SnapshotIndex, top_of
+from rankdbg.analysis.waits import ranks_in
 from rankdbg.analysis.wording.phrases import spot, who
 from rankdbg.report.view import state_of
 
@@ -90,9 +91,7 @@ def _boxes(index: SnapshotIndex) -> list[Box]:
             box.missing = box.missing | {
                 rank for other in boxes if other.doing != box.doing for rank in other.ranks
             }
-    awaited = {rank for group in groups for rank in group.missing} - {
-        rank for group in groups for rank in group.ranks
-    }
+    awaited = {rank for group in groups for rank in group.missing} - ranks_in(groups)
     for ranks, cohort in index.cohorts_of(awaited):
         top = top_of(cohort["stack"])
         key = (-1, state_of(cohort), spot(top) if top else "")

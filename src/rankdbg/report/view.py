@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rankdbg.analysis import mismatch, stacktree, timeline
 from rankdbg.analysis.snapshot_index import SnapshotIndex, ranks_of
+from rankdbg.analysis.waits import logged_position
 from rankdbg.analysis.wording.phrases import who
 from rankdbg.common.formats.snapshots import Cohort, Report, users_frames
 from rankdbg.common.protocol.messages import Frame, LoggedOp
@@ -90,7 +91,7 @@ def grid(index: SnapshotIndex, culprits: set[int], columns: int, rows: int) -> G
 
     for cohort in sorted(index.cohorts, key=distance):
         ops = cohort["ops"]
-        end = next((at + 2 for at, op in enumerate(ops) if (op["track"], op["seq"]) in marked), len(ops))
+        end = next((at + 2 for at, op in enumerate(ops) if logged_position(op) in marked), len(ops))
         if latest := ops[:end][-rows:]:
             alike.setdefault(str(latest), (set(), latest))[0].update(ranks_of(cohort))
     everybody = list(alike.values())
@@ -103,7 +104,7 @@ def grid(index: SnapshotIndex, culprits: set[int], columns: int, rows: int) -> G
     table = []
     for cells in timeline.align([ops for _, ops in shown]):
         op = next(filter(None, cells))
-        table.append(GridRow(f"call {op['seq']} of {op['group']}", cells, (op["track"], op["seq"]) in marked))
+        table.append(GridRow(f"call {op['seq']} of {op['group']}", cells, logged_position(op) in marked))
     left_out = sum(len(ranks) for ranks, _ in everybody) - sum(len(ranks) for ranks, _ in shown)
     return Grid(
         [who(ranks) for ranks, _ in shown],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankdbg.analysis.snapshot_index import SnapshotIndex, top_of
-from rankdbg.analysis.waits import WaitGroup
+from rankdbg.analysis.waits import WaitGroup, ranks_in
 from rankdbg.analysis.wording import hangs
 from rankdbg.analysis.wording.phrases import NO_MAJORITY, first_few, subject, waits_for_gpu
 
@@ -15,7 +15,7 @@ _CHECK_THE_HARDWARE = "check the links between the GPUs, and the GPUs themselves
 
 
 def unfinished_call(index: SnapshotIndex, groups: list[WaitGroup], silent: set[int]) -> list[str]:
-    ranks = {rank for group in groups for rank in group.ranks}
+    ranks = ranks_in(groups)
     waits = [*hangs.all_waits(index, groups), *hangs.waits_for(index, ranks)]
     if silent:
         return [

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from rankdbg.analysis.snapshot_index import SnapshotIndex, top_of
 from rankdbg.analysis.stalls import Excuse, HelperAt, Stall, stall_of
-from rankdbg.analysis.waits import WaitGroup
+from rankdbg.analysis.waits import WaitGroup, ranks_in
 from rankdbg.analysis.wording import blockers
 from rankdbg.analysis.wording.phrases import (
     NO_MAJORITY,
@@ -49,7 +49,7 @@ def all_waits(index: SnapshotIndex, groups: list[WaitGroup]) -> list[str]:
 
 def cycle(index: SnapshotIndex, groups: list[WaitGroup], odd: Set[int]) -> list[str]:
     ordered = sorted(groups, key=lambda group: (len(group.ranks), min(group.ranks)))
-    everybody = {rank for group in groups for rank in group.ranks}
+    everybody = ranks_in(groups)
     return [
         f"{subject(everybody)} wait for each other in a cycle, so none can go on.",
         *(waits(index, group) for group in ordered[:6]),
