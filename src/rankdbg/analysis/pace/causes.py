@@ -24,7 +24,7 @@ from rankdbg.analysis.pace.lateness import (
     worked,
 )
 from rankdbg.analysis.pace.profiles import Node
-from rankdbg.common.formats.snapshots import Cause, Finding
+from rankdbg.common.formats.snapshots import Cause, Finding, users_frames
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.common.protocol.pace import StepTime, Timings
 
@@ -222,4 +222,4 @@ def _is_starved(row: list[StepTime]) -> bool:
 
 def _lines(frames: list[Frame]) -> list[Frame]:
     """The user's, innermost first."""
-    return [each for each in reversed(frames) if not each["library"]][:2]
+    return users_frames(frames)[::-1][:2]

@@ -8,7 +8,7 @@ from operator import attrgetter
 from rankdbg.analysis.pace.lateness import MOSTLY, Lateness
 from rankdbg.analysis.wording.phrases import spot, subject
 from rankdbg.common.domain.sizes import duration
-from rankdbg.common.formats.snapshots import Cause
+from rankdbg.common.formats.snapshots import Cause, users_frames
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.common.protocol.pace import StepTime
 
@@ -114,8 +114,7 @@ def _time(microseconds: float) -> str:
 
 def _in(frames: list[Frame]) -> str:
     """The user's innermost line, and the library's below it."""
-    users = [each for each in frames if not each["library"]][-1:]
-    shown = [*users, *(each for each in frames[-1:] if each["library"])]
+    shown = [*users_frames(frames)[-1:], *(each for each in frames[-1:] if each["library"])]
     return ", and there ".join(
         f"at {spot(each)}" if each["function"] == "<module>" else f"in {each['function']} ({spot(each)})"
         for each in shown
@@ -123,5 +122,5 @@ def _in(frames: list[Frame]) -> str:
 
 
 def _at(frames: list[Frame]) -> str:
-    users = [each for each in frames if not each["library"]]
+    users = users_frames(frames)
     return f", {_in(users)}" if users else ""

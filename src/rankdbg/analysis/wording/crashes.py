@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 
 from rankdbg.analysis.models import Comparison, Difference
 from rankdbg.analysis.snapshot_index import top_of
 from rankdbg.analysis.wording import memory
 from rankdbg.analysis.wording.error_texts import first_line, in_one_line, shortened
-from rankdbg.analysis.wording.phrases import NO_MAJORITY, first_few, spot, subject, who
+from rankdbg.analysis.wording.phrases import (
+    NO_MAJORITY,
+    at,
+    first_few,
+    listed,
+    spot,
+    spot_in,
+    subject,
+    who,
+)
 from rankdbg.common.formats.snapshots import Cause, Ending, Helper
 from rankdbg.common.protocol.crashes import EarlierError, Peers, WorkerDeath, Writer
 from rankdbg.common.protocol.messages import Frame
@@ -41,7 +50,7 @@ def parameters(named: list[tuple[frozenset[int], dict[str, str]]]) -> list[str]:
         if names:
             alike.setdefault(tuple(f"{name} ({index})" for index, name in names.items()), set()).update(ranks)
     sentences = [
-        f"On {who(ranks)}, {'that is' if len(names) == 1 else 'those are'} {_listed(names)}."
+        f"On {who(ranks)}, {'that is' if len(names) == 1 else 'those are'} {listed(names, _MAX_NAMES)}."
         for names, ranks in alike.items()
     ]
     return first_few(sentences, 3)
@@ -66,7 +75,7 @@ def dead_worker(worker: Helper, death: WorkerDeath | None) -> str:
     if death is None:
         return f"Its {worker['name']} had crashed at {spot(top)}." if top else ""
     link = "" if death["is_exact"] else ", and was last seen"
-    where = f"{link} at {spot(top)} in {top['function']}" if top else ""
+    where = f"{link} at {spot_in(top)}" if top else ""
     return " ".join(filter(None, [f"Its {worker['name']} {_end_of(death)}{where}.", _reason_for(death)]))
 
 
@@ -88,7 +97,7 @@ def peers(groups: list[tuple[frozenset[int], Peers]]) -> str:
     told = [
         f"{who(ranks)} {'was' if len(ranks) == 1 else 'were'} "
         + (f"in {each['op']} " if each["op"] else "")
-        + f"at {spot(each['top'])} in {each['top']['function']}"
+        + f"at {spot_in(each['top'])}"
         for ranks, each in groups
     ]
     more = sum(len(ranks) for ranks, _ in groups[4:])
@@ -101,7 +110,7 @@ def different_models(comparison: Comparison, ending: Ending, top: Frame | None) 
     culprits, has_majority, differences = comparison
     what = "another model than the other ranks" if has_majority else "different models"
     return [
-        f"{subject(culprits)} built {what}, so DDP failed" + (f" at {spot(top)}." if top else "."),
+        f"{subject(culprits)} built {what}, so DDP failed{at(top)}.",
         *(sentence for each in differences[:3] for sentence in _difference(each)),
         "" if has_majority else NO_MAJORITY,
         f"torch says: {shortened(ending['text'].partition(': ')[2])}",
@@ -161,23 +170,12 @@ def _reason_for(death: WorkerDeath) -> str:
 def _difference(difference: Difference) -> list[str]:
     ranks, others, extra, missing, changed = difference
     sentences = [
-        *([f"{subject(ranks, 'has', 'have')} {_listed(extra)}, unlike {who(others)}."] if extra else []),
-        *(
-            [f"{subject(ranks, 'lacks', 'lack')} {_listed(missing)}, unlike {who(others)}."]
-            if missing
-            else []
-        ),
-        *first_few(
-            [
-                f"{name} is {ours} on {who(ranks)}, and {theirs} on {who(others)}."
-                for name, ours, theirs in changed
-            ],
-            4,
-        ),
+        f"{subject(ranks, *verb)} {listed(names, _MAX_NAMES)}, unlike {who(others)}."
+        for verb, names in ((("has", "have"), extra), (("lacks", "lack"), missing))
+        if names
     ]
+    shapes = [
+        f"{name} is {ours} on {who(ranks)}, and {theirs} on {who(others)}." for name, ours, theirs in changed
+    ]
+    sentences += first_few(shapes, 4)
     return sentences or [f"{subject(ranks, 'has', 'have')} the parameters of {who(others)} in another order."]
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_NAMES
-    return ", ".join(names[:_MAX_NAMES]) + f" and {more} more" * (more > 0)

@@ -5,7 +5,13 @@ from __future__ import annotations
 from rankdbg.analysis.snapshot_index import SnapshotIndex, top_of
 from rankdbg.analysis.waits import WaitGroup, ranks_in
 from rankdbg.analysis.wording import hangs
-from rankdbg.analysis.wording.phrases import NO_MAJORITY, first_few, subject, waits_for_gpu
+from rankdbg.analysis.wording.phrases import (
+    NO_MAJORITY,
+    first_few,
+    odd_ones,
+    subject,
+    waits_for_gpu,
+)
 
 UNSEEN_CALL = (
     "No logged collective is pending. The GPUs may be in one that bypasses torch.distributed, as those of "
@@ -55,5 +61,5 @@ def unseen_call(index: SnapshotIndex, sides: list[set[int]], odd: list[set[int]]
     elif len(odd) == len(sides):
         doubt = NO_MAJORITY
     else:
-        doubt = f"{subject(set().union(*odd), 'is the odd one', 'are the odd ones')} out."
+        doubt = odd_ones(set().union(*odd))
     return [*waits_at(index, sides), doubt, UNSEEN_CALL]

@@ -12,8 +12,11 @@ from rankdbg.analysis.waits import WaitGroup, ranks_in
 from rankdbg.analysis.wording import blockers
 from rankdbg.analysis.wording.phrases import (
     NO_MAJORITY,
+    at,
     first_few,
+    odd_ones,
     spot,
+    spot_in,
     spot_with_caller,
     subject,
     waits_for_gpu,
@@ -54,7 +57,7 @@ def cycle(index: SnapshotIndex, groups: list[WaitGroup], odd: Set[int]) -> list[
         f"{subject(everybody)} wait for each other in a cycle, so none can go on.",
         *(waits(index, group) for group in ordered[:6]),
         "And so on." * (len(groups) > 6),
-        NO_MAJORITY if odd == everybody else f"{subject(odd, 'is the odd one', 'are the odd ones')} out.",
+        NO_MAJORITY if odd == everybody else odd_ones(odd),
     ]
 
 
@@ -86,9 +89,8 @@ def failed_in(index: SnapshotIndex, ranks: Set[int], group: WaitGroup) -> str:
 
 
 def different_calls(index: SnapshotIndex, groups: list[WaitGroup], culprits: Set[int]) -> list[str]:
-    if all(group.ranks <= culprits for group in groups):
-        return ["Every rank waits, in different calls.", *all_waits(index, groups)]
-    return [f"{subject(culprits, 'is the odd one', 'are the odd ones')} out.", *all_waits(index, groups)]
+    verdict = "Every rank waits, in different calls." if ranks_in(groups) <= culprits else odd_ones(culprits)
+    return [verdict, *all_waits(index, groups)]
 
 
 def slow_call(index: SnapshotIndex) -> str:
@@ -109,8 +111,7 @@ def excuse(index: SnapshotIndex, code: Excuse, ranks: Set[int], waiting: str) ->
     if code == "busy-holder":
         return f"{stall(ranks, stall_of(index, index.of_rank[min(ranks)]))} That may only be slow. {waiting}"
     if code == "remote-work":
-        where = f" at {spot(top)}" if top else ""
-        return f"{subject(ranks, 'waits', 'wait')} for Ray{where}, whose work may only be slow. {waiting}"
+        return f"{subject(ranks, 'waits', 'wait')} for Ray{at(top)}, whose work may only be slow. {waiting}"
     state = f"{subject(ranks, 'is', 'are')} {_EXCUSES[code]}" + (f", at {spot(top)}." if top else ".")
     is_ruled_out = code == "slow-rank" and index.occasion != "timeout"  # a paused one may have hung before
     return f"{state} {waiting}" + " That is no hang." * is_ruled_out
@@ -124,7 +125,7 @@ def stall(ranks: Collection[int], facts: Stall) -> str:
     stands, waiting = subject(ranks, "stands", "stand"), subject(ranks, "waits", "wait")
     if facts.top is None:
         return f"{stands} still, and its stack cannot be read."
-    here = f"{spot(facts.top)} in {facts.top['function']}"
+    here = spot_in(facts.top)
     if facts.cause == "stuck-loader":
         return f"{waiting} for a batch at {here}. {_whereabouts('Its DataLoader', facts.helpers)}"
     if facts.cause == "stuck-kernel":
@@ -171,4 +172,4 @@ def _call_of(index: SnapshotIndex, group: WaitGroup) -> str:
 
 
 def _whereabouts(kind: str, helpers: list[HelperAt]) -> str:
-    return " ".join(f"{kind} {name} is at {spot(top)} in {top['function']}." for name, top in helpers)
+    return " ".join(f"{kind} {name} is at {spot_in(top)}." for name, top in helpers)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from rankdbg.analysis.snapshot_index import SnapshotIndex, frames_from, line_of
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats.snapshots import Line
-from rankdbg.common.protocol.messages import Frame
+from rankdbg.common.protocol.messages import Frame, Place
 
 NO_MAJORITY = "Neither side is a majority, so either may be at fault."
 
@@ -21,6 +21,14 @@ def subject(ranks: Collection[int], singular: str = "", plural: str = "") -> str
 
 def spot(place: Line) -> str:
     return f"{PurePosixPath(place['file']).name}:{place['line']}"
+
+
+def at(place: Line | None) -> str:
+    return f" at {spot(place)}" if place else ""
+
+
+def spot_in(place: Place) -> str:
+    return f"{spot(place)} in {place['function']}"
 
 
 def spot_with_caller(place: Line, stack: list[Frame]) -> str:
@@ -37,10 +45,18 @@ def first_few(sentences: list[str], most: int = 6) -> list[str]:
     return [*sentences[: most - 1], f"And {len(sentences) - most + 1} more."]
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def odd_ones(ranks: Collection[int]) -> str:
+    return f"{subject(ranks, 'is the odd one', 'are the odd ones')} out."
+
+
 def waits_for_gpu(ranks: Collection[int], place: Line | None, is_named: bool = True) -> str:
     """Unless it `is_named`, the subject is that of the sentence before."""
     pronoun, verb = ("It", "waits for its GPU") if len(ranks) == 1 else ("They", "wait for their GPU")
-    return f"{subject(ranks) if is_named else pronoun} {verb}" + (f" at {spot(place)}." if place else ".")
+    return f"{subject(ranks) if is_named else pronoun} {verb}{at(place)}."
 
 
 def where_hosts_block(index: SnapshotIndex, ranks: Collection[int], is_named: bool = True) -> list[str]:

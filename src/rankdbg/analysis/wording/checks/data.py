@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from rankdbg.analysis.wording.phrases import spot, subject, who
+from rankdbg.analysis.wording.phrases import at, spot, subject, who
 from rankdbg.common.protocol.agent import SamplerPadding
 from rankdbg.common.protocol.messages import Place
 
@@ -36,10 +36,9 @@ def same_streams(ranks: Collection[int], generators: list[str], seeded_at: Place
 
 
 def padding(facts: SamplerPadding, ranks: Collection[int]) -> str:
-    where = f" at {spot(facts['place'])}" if facts["place"] else ""
     whom = f" on {who(ranks)}" if ranks else ""
     repeats = f"{facts['repeats']} of {facts['samples']} samples"
     return (
-        f"The DistributedSampler{where} repeats {repeats}{whom}, in a pass without gradients. "
+        f"The DistributedSampler{at(facts['place'])} repeats {repeats}{whom}, in a pass without gradients. "
         "A metric counts the repeats too, unless you leave them out."
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
-from rankdbg.analysis.wording.phrases import spot, subject, who
+from rankdbg.analysis.wording.phrases import at, listed, subject, who
 from rankdbg.common.domain import ranksets
 from rankdbg.common.protocol.drift import CallKind, LastPass, Unreduced
 from rankdbg.common.protocol.messages import Place
@@ -29,10 +29,8 @@ _CALLS: dict[CallKind, str] = {
 
 
 def drift(odd: Collection[int], others: Collection[int], names: list[str], step: int) -> str:
-    whom = who(others) if others else "each other"
-    return (
-        f"{subject(odd, 'differs', 'differ')} from {whom} in {_listed(names)}, first seen after step {step}."
-    )
+    whom, where = who(others) if others else "each other", listed(names, _MAX_NAMES)
+    return f"{subject(odd, 'differs', 'differ')} from {whom} in {where}, first seen after step {step}."
 
 
 def steps_left(first: int, last: int) -> str:
@@ -53,7 +51,7 @@ def unequal_buffer(name: str, ranks: Collection[int]) -> str:
 
 
 def uneven_calls(kind: CallKind, ranks_by_count: Mapping[int, Collection[int]], place: Place | None) -> str:
-    call = _CALLS[kind] + _at(place)
+    call = _CALLS[kind] + at(place)
     if len(ranks_by_count) == 2 and 0 in ranks_by_count:
         return f"Only {who(ranks_by_count[max(ranks_by_count)])} ran {call}."
     return f"The calls of {call} differ in number: {_by_side(ranks_by_count)}."
@@ -69,7 +67,9 @@ def unreduced_parameters(names: list[str], why: Unreduced, wrapped_at: Place | N
             "Put all that is trained in that module.",
         ),
     }[why]
-    return f"{_listed(names)} {state}{_at(wrapped_at)}, so {its} gradients are never averaged. {fix}"
+    return (
+        f"{listed(names, _MAX_NAMES)} {state}{at(wrapped_at)}, so {its} gradients are never averaged. {fix}"
+    )
 
 
 def no_reduction(ranks: Collection[int], earlier_step: int | None, went_around_ddp: bool) -> str:
@@ -88,7 +88,7 @@ def unreduced_backward(ranks: Collection[int], last: LastPass) -> str:
 
 
 def why_unreduced(last: LastPass) -> str:
-    forward, backward = f"forward{_at(last['forward'])}", f"backward{_at(last['backward'])}"
+    forward, backward = f"forward{at(last['forward'])}", f"backward{at(last['backward'])}"
     rule = "DDP decides in forward whether to reduce"
     flag = "`no_sync`, or `require_backward_grad_sync`"
     return {
@@ -116,7 +116,7 @@ def different_counts(name: str, ranks_by_count: Mapping[float | None, Collection
 
 
 def different_state(name: str, keys: list[str], step: int) -> str:
-    return f"The optimizer's state differs before step {step}, in {_listed(keys)} of {name}."
+    return f"The optimizer's state differs before step {step}, in {listed(keys, _MAX_NAMES)} of {name}."
 
 
 def skipped_step(ranks: Collection[int], ranks_by_reductions: Mapping[int, Collection[int]]) -> str:
@@ -144,7 +144,7 @@ def different_start(came_later: bool) -> str:
 
 def different_gradients(name: str, is_from_backward: bool, around_ddp: Place | None) -> str:
     when = "as backward leaves it" if is_from_backward else "when the optimizer steps"
-    around = f" A module of DDP's was called around it{_at(around_ddp)}." if around_ddp else ""
+    around = f" A module of DDP's was called around it{at(around_ddp)}." if around_ddp else ""
     return f"The gradient of {name} differs {when}.{around}"
 
 
@@ -153,7 +153,7 @@ def changed_gradients(name: str, ranks: Collection[int]) -> str:
 
 
 def changed_by_no_optimizer(names: list[str]) -> str:
-    return f"The optimizer does not hold {_listed(names)}, so other code has changed it."
+    return f"The optimizer does not hold {listed(names, _MAX_NAMES)}, so other code has changed it."
 
 
 def changed_between_steps(step: int) -> str:
@@ -170,14 +170,5 @@ def unexplained(step: int, began_in_it: bool, has_other_state: bool) -> str:
     return f"{agreed}, and the weights differed before it. {state}"
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" * (len(names) > _MAX_NAMES)
-    return ", ".join(names[:_MAX_NAMES]) + more
-
-
 def _by_side(sides: Mapping[V, Collection[int]]) -> str:
     return "; ".join([f"{value} on {who(ranks)}" for value, ranks in sides.items()][:_MAX_SIDES])
-
-
-def _at(place: Place | None) -> str:
-    return f" at {spot(place)}" if place else ""
