@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from operator import le
 
 from rankdbg.analysis.diff import vectors
 from rankdbg.analysis.diff.differences import Context, Difference
@@ -51,7 +52,7 @@ class _Index:
         start = bisect_left(self._sorted, (first - reach, -1))
         near = self._sorted[start : bisect_right(self._sorted, (first + reach, len(self.rows)))]
         gaps = [(list(map(vectors.error, self.rows[number], row)), number) for _, number in near]
-        close = [each for each in gaps if all(map(float.__le__, map(float, each[0]), limits))]
+        close = [each for each in gaps if all(map(le, each[0], limits))]
         return min(close)[1] if close else None
 
 
@@ -63,19 +64,17 @@ class Dealing:
         self._theirs, self._ours = (
             [each for each in passes if each.batch["inputs"]] for passes in (theirs, ours)
         )
-        self.is_known = bool(self._theirs and self._ours)
-        self._fields = self._common_inputs() if self.is_known else []
-        self._index, self._strangers = _Index(), _Index()
-        self._blind = count(-1, -1)
+        self._has_inputs = bool(self._theirs and self._ours)
+        self._fields = self._common_inputs() if self._has_inputs else []
+        self._index, self._unmatched = _Index(), _Index()
+        self._unknown_rows = count(-1, -1)
         self.reference = self._batches(theirs, 0)
         self.other = self._batches(ours, 1)
 
     def _common_inputs(self) -> list[tuple[Input, Input]]:
         """By name, but the first always: one run may pass it by keyword, and the other by place."""
-        (theirs, ours), passes = (
-            (each[0].batch["inputs"] for each in (self._theirs, self._ours)),
-            self._theirs + self._ours,
-        )
+        theirs, ours = self._theirs[0].batch["inputs"], self._ours[0].batch["inputs"]
+        passes = self._theirs + self._ours
         names = set.intersection(*({each["name"] for each in one.batch["inputs"]} for one in passes))
         by_name = {each["name"]: each for each in theirs}
         common = [(by_name[each["name"]], each) for each in ours if each["name"] in names]
@@ -100,22 +99,27 @@ class Dealing:
                 return known
             if not side:
                 return self._index.add(row)
-            known = self._strangers.find(row, tight)
-            return len(self._index.rows) + (self._strangers.add(row) if known is None else known)
+            known = self._unmatched.find(row, tight)
+            return len(self._index.rows) + (self._unmatched.add(row) if known is None else known)
 
         batches: dict[object, Batch] = {}
         for one in passes:
-            if self.is_known and one.batch["inputs"]:
+            if self._has_inputs and one.batch["inputs"]:
                 rows = tuple(map(number, self._rows_of(one, side)))
             elif self._context.is_alike:  # then a rank's pass is that of its namesake
                 rows = tuple(-1 - hash((one.rank, one.number, at)) % (1 << 60) for at in range(len(one.kept)))
             else:
-                rows = (next(self._blind),)
+                rows = (next(self._unknown_rows),)
             batches.setdefault((one.number, rows), Batch(rows, [])).passes.append(one)
         return list(batches.values())
 
     @property
-    def is_the_same(self) -> bool:
+    def is_alike(self) -> bool:
+        """The runs have one layout, and each rank gets the same rows in both."""
+        return self._context.is_alike and self._has_the_same_rows
+
+    @property
+    def _has_the_same_rows(self) -> bool:
         """Each pass of the second run has the rows of its namesake, in their order."""
         theirs = {(one.rank, one.number): each.rows for each in self.reference for one in each.passes}
         return all(
@@ -124,12 +128,15 @@ class Dealing:
 
     @property
     def is_identical(self) -> bool:
+        """The passes have the same rows, and no rounding has changed those."""
         theirs = {(each.rank, each.number): each.batch["inputs"] for each in self._theirs}
-        return all(theirs.get((each.rank, each.number)) == each.batch["inputs"] for each in self._ours)
+        return self._has_the_same_rows and all(
+            theirs.get((each.rank, each.number)) == each.batch["inputs"] for each in self._ours
+        )
 
     def compare(self, are_whole: tuple[bool, bool]) -> Iterator[Difference]:
         """A run that has not finished the step may yet get the rows that it lacks."""
-        if not self.is_known:
+        if not self._has_inputs:
             if self._theirs or self._ours:
                 self._context.leave_out(words.UNSEEN, ["the inputs"])
             return
@@ -151,12 +158,12 @@ class Dealing:
         forms = [
             sorted({each.batch["inputs"][0]["form"] for each in side}) for side in (self._theirs, self._ours)
         ]
-        is_unlike = forms[0] != forms[1] and bool(self._strangers.rows)
+        is_unlike = forms[0] != forms[1] and bool(self._unmatched.rows)
         is_shared = len(self.other) < len(self._ours) and len(self.reference) == len(self._theirs)
         sentences = [
             words.counts(theirs.total(), ours.total(), (theirs & ours).total(), names)
             if is_whole
-            else words.strangers(extra.total(), ours.total(), names),
+            else words.unmatched(extra.total(), ours.total(), names),
             words.other_forms(forms, names) if is_unlike else self._changed_input(),
             words.shared(names[1]) if is_shared and ours.total() < theirs.total() else "",
             words.advice(is_whole and theirs.total() != ours.total(), bool(theirs & ours)),
@@ -177,7 +184,7 @@ class Dealing:
 
     def _changed_input(self) -> str:
         """Where the rows are the same but for some of their inputs, such as the labels."""
-        for row in self._strangers.rows[:1]:
+        for row in self._unmatched.rows[:1]:
             limits = [_limit(*self._fields[0])] + [1e300] * (len(row) - 1)
             if (twin := self._index.find(row, limits)) is not None:
                 errors = map(vectors.error, self._index.rows[twin], row)

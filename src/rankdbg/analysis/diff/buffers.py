@@ -19,26 +19,15 @@ def compare(context: Context, steps: tuple[Step, Step], is_dealt_alike: bool) ->
         context.leave_out(words.IN_NO_MODULE, [words.unnamed(unnamed)])
     theirs, ours = (
         parameters.gathered(run, ((rank, each["buffers"]) for rank, each in step.updates.items()))
-        for run, step in zip((context.reference, context.run), steps, strict=True)
+        for run, step in zip(context.runs, steps, strict=True)
     )
     shapes = {name: next(iter(held)) for name, held in ours.items()}
-    noise = context.noise
+    limit = context.noise.for_a_gradient(context.depth)
     for name, pair in parameters.paired(theirs, ours, shapes, _SHARE_OF_A_TYPICAL_BUFFER).items():
-        if pair.error > (limit := noise.for_a_gradient(context.depth)):
-            if is_dealt_alike:
-                call, sentences = (
-                    context.run.call(pair.module),
-                    [common.size(pair.error, limit), words.OF_A_BUFFER],
-                )
-                places = [call["called_at"] if call else None]
-                yield Difference(
-                    "update",
-                    "different-update",
-                    name,
-                    pair.ranks(limit),
-                    words.buffer(name),
-                    sentences,
-                    places,
-                )
-                return
+        if pair.error > limit and is_dealt_alike:
+            ranks, places = pair.ranks(limit), [context.run.called_at(name)]
+            sentences = [common.size(pair.error, limit), words.OF_A_BUFFER]
+            yield Difference("update", "different-update", name, ranks, words.buffer(name), sentences, places)
+            return
+        if pair.error > limit:
             context.leave_out(words.OF_OTHER_ROWS, [name])

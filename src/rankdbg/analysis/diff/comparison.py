@@ -33,7 +33,7 @@ class Comparison:
         self._shift = 0  # from the second run's steps to the first's
         self._doubt: Difference | None = None
         self._notes: list[Note] = []
-        self._is_hopeless = False
+        self._is_incomparable = False  # from here on, since the runs draw different random numbers
         self._setup: dict[tuple[str, str], SetupDifference] = {}
         self._awaited: tuple[Step, Step] | None = None  # the step whose passes are coming in
         self._ahead: dict[Pass, Forward] = {}
@@ -41,7 +41,7 @@ class Comparison:
 
     @property
     def is_settled(self) -> bool:
-        return self._is_hopeless or any(each.cause != "rounding" for each in self.differences)
+        return self._is_incomparable or any(each.cause != "rounding" for each in self.differences)
 
     def advance(self, is_over: bool = False) -> None:
         self._is_over = is_over
@@ -56,14 +56,9 @@ class Comparison:
             return None
         differences: Iterable[Difference] = ()
         if current not in self._ahead:
-            context = Context(
-                self._context.reference,
-                self._context.run,
-                self._context.is_alike,
-                copy.copy(self._context.noise),
-            )
+            context = Context(*self._context.runs, self._context.is_alike, copy.copy(self._context.noise))
             dealing = Dealing(context, theirs.passes, [current])
-            context.noise.is_exact &= dealing.is_the_same and dealing.is_identical
+            context.noise.is_exact &= dealing.is_identical
             differences = list(
                 dealing.compare((bool(theirs.gradients) and skips.count_in(theirs) is None, False))
             )
@@ -84,8 +79,7 @@ class Comparison:
             self._add(difference)
 
     def _is_model_parallel(self) -> bool:
-        runs = self._context.reference, self._context.run
-        wrappers = [run.facts["layout"].get("wrappers", "") for run in runs if run.size > 1]
+        wrappers = [run.wrappers for run in self._context.runs if run.size > 1]
         is_cut = any(
             held.block["is_guessed"] and shape == self._matching.shapes.get(name)
             for each in (self._matching.reference, self._matching.other)
@@ -105,7 +99,7 @@ class Comparison:
             return
         self._align()
         number = -1
-        while not self._is_hopeless and (self._measures_all or not self.is_settled):
+        while not self._is_incomparable and (self._measures_all or not self.is_settled):
             yield from self._until(lambda: max(run.numbers) > number)
             if (number := min((each for each in run.numbers if each > number), default=-1)) < 0:
                 return
@@ -118,13 +112,9 @@ class Comparison:
             context.reference.forget(number + self._shift)
 
     def _align(self) -> None:
-        context, matching = self._context, self._matching
-        runs = context.reference, context.run
+        context, matching, runs = self._context, self._matching, self._context.runs
         firsts = [run.step(min(run.numbers)) for run in runs]
-        names = [
-            parameters.gathered(run, ((each["rank"], each["weights"]) for each in step.starts))
-            for run, step in zip(runs, firsts, strict=True)
-        ]
+        names = map(parameters.at_the_start, runs, firsts)
         for run, prefix in zip(runs, best_prefixes(*names), strict=True):
             run.strip(prefix)
         context.is_alike, context.noise.is_exact = setup.is_alike(*runs), setup.is_exact(*runs)
@@ -183,11 +173,11 @@ class Comparison:
         compare_starts(known, is_last_look=True)
         are_whole = len(theirs.gradients) == sizes[0], len(ours.gradients) == size
         dealing = Dealing(context, theirs.passes, ours.passes)
-        context.noise.is_exact &= dealing.is_the_same and dealing.is_identical
+        context.noise.is_exact &= dealing.is_identical
         skipped = list(skips.compare(context, steps)) if all(are_whole) else []
         self._take(() if skipped else dealing.compare(are_whole))
         forward = Forward(context, dealing, is_whole=all(are_whole))
-        self._take(forward.compare(), is_dealt_alike=context.is_alike and dealing.is_the_same)
+        self._take(forward.compare(), is_dealt_alike=dealing.is_alike)
         self._take(skipped)
         self._note_setup(
             setup.of_modules(context.reference, context.run, list(forward.order)) if not self.steps else ()
@@ -207,7 +197,7 @@ class Comparison:
         if (len(theirs.updates), len(ours.updates)) == sizes:
             self._note_setup(setup.of_optimizers(*steps) if len(self.steps) == 1 else ())
             self._take(Updates(matching, steps).compare())
-            self._take(buffers.compare(context, steps, context.is_alike and dealing.is_the_same))
+            self._take(buffers.compare(context, steps, dealing.is_alike))
             matching.note_errors()
 
     def _has_moved_on(self, step: Step) -> bool:
@@ -224,7 +214,7 @@ class Comparison:
             if each.is_in_doubt:
                 self._doubt = self._doubt or each
             elif each.cause == "different-draws" and not is_dealt_alike:
-                self._is_hopeless = True
+                self._is_incomparable = True
                 self._notes.append(Note("different-draws", words.draws(each.what, each.step)))
             elif each.cause == "rounding":
                 self._context.noise.is_exact = False
@@ -249,25 +239,20 @@ class Comparison:
         if self.differences:
             return "differ"
         has_substance = self.steps and self._context.compared & {"forward", "backward"}
-        return "agree" if has_substance and not self._is_hopeless else "cannot-compare"
+        return "agree" if has_substance and not self._is_incomparable else "cannot-compare"
 
     def notes(self) -> list[Note]:
-        context, notes = self._context, self._notes.copy()
+        context, notes = self._context, []
         if self.outcome == "agree":
-            notes.insert(
-                0,
-                Note(
-                    "runs-agree",
-                    words.agree(
-                        context.names, self.steps, context.noise.is_exact, grid.largest(context.errors)
-                    ),
-                ),
+            largest = grid.largest(context.errors)
+            text = words.agree(context.names, self.steps, context.noise.is_exact, largest)
+            notes.append(Note("runs-agree", text))
+        elif self.outcome == "cannot-compare" and not self._is_incomparable:
+            text = words.nothing_in_common(
+                context.names, [run.numbers for run in context.runs], bool(self.steps)
             )
-        elif self.outcome == "cannot-compare" and not self._is_hopeless:
-            numbers = context.reference.numbers, context.run.numbers
-            notes.insert(
-                0, Note("not-compared", words.nothing_in_common(context.names, numbers, bool(self.steps)))
-            )
+            notes.append(Note("not-compared", text))
+        notes += self._notes
         if self._setup:
             notes.append(Note("different-setup", words.setup(list(self._setup.values()), context.names)))
         if left_out := self._left_out():

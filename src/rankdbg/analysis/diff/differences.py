@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from rankdbg.analysis.diff.grid import Errors
 from rankdbg.analysis.diff.noise import Noise
 from rankdbg.analysis.diff.runs import Run
 from rankdbg.analysis.findings import finding
@@ -43,9 +44,13 @@ class Context:
     step: int = 0  # of the second run
     depth: int = 0  # the outputs in a pass
     compared: set[Phase] = field(default_factory=set)
-    errors: dict[tuple[Phase, str], dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    errors: Errors = field(default_factory=lambda: defaultdict(dict))
     left_out: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))  # by reason
     lists_what_is_left_out: bool = True  # until the first difference
+
+    @property
+    def runs(self) -> tuple[Run, Run]:
+        return self.reference, self.run
 
     @property
     def names(self) -> tuple[str, str]:

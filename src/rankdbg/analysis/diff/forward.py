@@ -24,8 +24,8 @@ class Forward:
         self.has_seen_draws = False  # in an output that was equal all the same
         self._context = context
         self._is_whole = is_whole
-        self._is_dealt_alike = context.is_alike and dealing.is_the_same
-        self._batches = dealing.other, dealing.reference
+        self._is_dealt_alike = dealing.is_alike
+        self._batches = dealing.reference, dealing.other
         self._overlaps = list(overlaps(dealing.reference, dealing.other))
         self._walked = self._depth = 0
         self._last_equal: Gap | None = None
@@ -37,12 +37,12 @@ class Forward:
     def compare(self) -> Iterator[Difference]:
         context = self._context
         keys: list[dict[Key, Tensor]] = [{}, {}]
-        for run, batches, known in zip((context.run, context.reference), self._batches, keys, strict=True):
+        for run, batches, known in zip(context.runs, self._batches, keys, strict=True):
             for one in (one for batch in batches for one in batch.passes):
                 run.read(one)
                 context.noise.note_dtypes(one.batch["dtypes"])
                 known.update(one.tensors)
-        ours, theirs = keys
+        theirs, ours = keys
         for key, tensor in islice(ours.items(), self._walked, None):
             self._walked += 1
             if (twin := theirs.get(key, tensor))["dtype"] != "float32" or tensor["dtype"] != "float32":
@@ -99,10 +99,8 @@ class Forward:
 
     def _absent(self, side: int) -> str:
         """Why a module of the other run is not in this one."""
-        runs = self._context.reference, self._context.run
-        is_compiled = (
-            "torch.compile" in runs[side].facts["layout"].get("wrappers", "") or not self._batches[1 - side]
-        )
+        runs = self._context.runs
+        is_compiled = "torch.compile" in runs[side].wrappers or not self._batches[side]
         return words.compiled_in(runs[side].name) if is_compiled else common.only_in(runs[1 - side].name)
 
     def _changed_settings(self, module: str) -> dict[str, tuple[object, object]]:
@@ -140,14 +138,14 @@ class Forward:
         draws = [now["draws"] > then for now, then in zip(gap.tensors, before, strict=True)]
         origin = self._origin(overlap, tensor, limit)
         if origin is not None:
-            tensor, gap = origin[0], origin[1]
+            tensor, gap = origin
             module = tensor["module"] if tensor["is_output"] or tensor["caller"] is None else tensor["caller"]
         is_in_a_caller = module != tensor["module"]
         changed = setup.changed_in(context.reference.call(module), context.run.call(module))
         factor = vectors.plain_factor(*gap.vectors) if limit else None
         sentences = [
             common.size(gap.error, limit, is_rounding),
-            common.factor("It", factor, context.names) if factor else "",
+            common.factor("It", factor, context.names),
             self._inputs_sentence(tensor, limit)
             if origin is None
             else words.origin(tensor, context.reference.call(tensor["module"]) is None, context.run.name),
@@ -221,4 +219,4 @@ class Forward:
 
     def _calls_others(self, module: str) -> bool:
         """Then their outputs were equal, and the cause is in its own lines."""
-        return any(each["caller"] == module for each in self._batches[0][0].passes[0].tensors.values())
+        return any(each["caller"] == module for each in self._batches[1][0].passes[0].tensors.values())

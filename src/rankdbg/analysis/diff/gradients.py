@@ -10,7 +10,7 @@ from rankdbg.analysis.diff import parameters, vectors
 from rankdbg.analysis.diff.differences import Difference
 from rankdbg.analysis.diff.noise import USELESS
 from rankdbg.analysis.diff.parameters import Pair, Tensors
-from rankdbg.analysis.diff.runs import Run, Step
+from rankdbg.analysis.diff.runs import Run, Step, module_of
 from rankdbg.analysis.diff.weights import Matching, Weights
 from rankdbg.analysis.wording.diff import common
 from rankdbg.analysis.wording.diff import gradients as words
@@ -71,7 +71,7 @@ class Gradients:
         self._sides = _Side(matching.reference, steps[0]), _Side(matching.other, steps[1])
         self._were_outputs_equal = were_outputs_equal
         places = {module: at for at, module in enumerate(order)}
-        names = sorted(matching.shapes, key=lambda name: places.get(name.rpartition(".")[0], -1))
+        names = sorted(matching.shapes, key=lambda name: places.get(module_of(name), -1))
         self._shapes = {name: matching.shapes[name] for name in reversed(names)}
         records = [each for side in self._sides for each in side.records.values()]
         self._context.noise.note_dtypes(dtype for each in records for dtype in each["dtypes"])
@@ -156,7 +156,7 @@ class Gradients:
             for side, held in ((theirs, pair.reference), (ours, pair.other))
             if held.disagrees(limit)
         ]
-        factor = vectors.plain_factor(*pair.vectors) if pair.elements > 1 else None
+        factor = pair.factor
         cause: Cause = "different-gradients"
         sentences = [common.size(pair.error, limit)]
         if common_factor:
@@ -168,7 +168,7 @@ class Gradients:
             ]
         else:
             sentences += [
-                common.factor("It", factor, context.names) if factor else "",
+                common.factor("It", factor, context.names),
                 common.how_many(len(odd), len(pairs), "gradients"),
             ]
         if tie:
@@ -188,8 +188,7 @@ class Gradients:
         return self._difference(cause, pair.name, pair.ranks(limit), sentences)
 
     def _difference(self, cause: Cause, name: str, ranks: set[int], sentences: list[str]) -> Difference:
-        call = self._context.run.call(name.rpartition(".")[0])
-        places = [self._sides[1].first["backward_at"], call["called_at"] if call else None]
+        places = [self._sides[1].first["backward_at"], self._context.run.called_at(name)]
         return Difference("backward", cause, name, ranks, words.what(name), sentences, places)
 
     def _known_ratios(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rankdbg.analysis.diff import vectors
-from rankdbg.analysis.diff.runs import Run
+from rankdbg.analysis.diff.runs import Run, Step
 from rankdbg.analysis.diff.vectors import Vector
 from rankdbg.common.protocol import trace
 
@@ -96,6 +96,10 @@ def gathered(run: Run, given: Iterable[tuple[int, trace.Fingerprints | None]]) -
     return tensors
 
 
+def at_the_start(run: Run, step: Step) -> Tensors:
+    return gathered(run, ((each["rank"], each["weights"]) for each in step.starts))
+
+
 class Pair:
     """One tensor in both runs."""
 
@@ -119,12 +123,13 @@ class Pair:
         self.vectors = first.vector, second.vector
 
     @property
-    def is_identical(self) -> bool:
-        return not self.error and all(first.checksums == second.checksums for _, first, second in self._gaps)
+    def factor(self) -> float | None:
+        """That turns the one into the other. A single element always has one, which says nothing."""
+        return vectors.plain_factor(*self.vectors) if self.elements > 1 else None
 
     @property
-    def module(self) -> str:
-        return self.name.rpartition(".")[0]
+    def is_identical(self) -> bool:
+        return not self.error and all(first.checksums == second.checksums for _, first, second in self._gaps)
 
     def ranks(self, limit: float) -> set[int]:
         """Of the second run. Only where both runs are cut alike does a difference belong to one shard."""

@@ -9,12 +9,17 @@ from dataclasses import dataclass, field
 
 from rankdbg.analysis.diff import vectors
 from rankdbg.common.protocol import trace
+from rankdbg.common.protocol.messages import Place
 
 Key = tuple[str, int, bool, str]  # a tensor's module, call, side and place
 
 
 def key_of(tensor: trace.Tensor) -> Key:
     return tensor["module"], tensor["call"], tensor["is_output"], tensor["key"]
+
+
+def module_of(parameter: str) -> str:
+    return parameter.rpartition(".")[0]
 
 
 @dataclass(eq=False)
@@ -65,6 +70,11 @@ class Run:
         self._blocks: dict[str, list[trace.Block]] = {}
         self._tensors: dict[str, list[trace.Tensor]] = {}
         self._indexed: dict[str, dict[Key, trace.Tensor]] = {}
+
+    @property
+    def wrappers(self) -> str:
+        """Around its model, such as DDP and `torch.compile`."""
+        return self.facts["layout"].get("wrappers", "")
 
     def add(self, record: trace.Record) -> None:
         self.size = record["size"]
@@ -124,6 +134,11 @@ class Run:
             module.removeprefix("the wrapper").removeprefix("'s "),
         ]
         return next(filter(None, (self._calls.get((name, number)) for name in names)), None)
+
+    def called_at(self, parameter: str) -> Place | None:
+        """Where the module that holds it is first called."""
+        call = self.call(module_of(parameter))
+        return call["called_at"] if call else None
 
     def blocks(self, table: str) -> list[trace.Block]:
         return self._blocks[table]

@@ -89,9 +89,7 @@ class Updates:
 
     def _is_certain(self, pair: Pair) -> bool:
         has_equal_gradients = self._context.noise.of_gradients.get(pair.name) == 0
-        is_plain = not all(map(vectors.norm, pair.vectors)) or bool(
-            pair.elements > 1 and vectors.plain_factor(*pair.vectors)
-        )
+        is_plain = not all(map(vectors.norm, pair.vectors)) or bool(pair.factor)
         return has_equal_gradients or not self._is_normalised(pair) or self._evens_out(pair) or is_plain
 
     def _following_their_rates(self) -> list[Pair]:
@@ -125,7 +123,7 @@ class Updates:
             common.size(pair.error, limit, is_rounding=cause == "rounding"),
             words.GRADIENTS_EQUAL if pair.name in self._context.noise.of_gradients else "",
             common.how_many(len(odd), len(self._pairs), "updates") if limits else "",
-            common.factor("They" if len(odd) > 1 else "It", factor, names) if factor else "",
+            common.factor("They" if len(odd) > 1 else "It", factor, names),
             words.optimizers(theirs, ours, names),
             common.settings(changed, names, "The optimizer's "),
             words.state(states, names) if cause == "different-optimizer-state" else "",

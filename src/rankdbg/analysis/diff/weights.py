@@ -9,7 +9,7 @@ from rankdbg.analysis.diff import parameters, vectors
 from rankdbg.analysis.diff.differences import Context, Difference
 from rankdbg.analysis.diff.noise import unit_of
 from rankdbg.analysis.diff.parameters import Held, Pair, Shape, Tensors
-from rankdbg.analysis.diff.runs import Run, Step
+from rankdbg.analysis.diff.runs import Run, Step, module_of
 from rankdbg.analysis.wording.diff import common
 from rankdbg.analysis.wording.diff import weights as words
 from rankdbg.common.formats.snapshots import Cause, Line
@@ -63,9 +63,7 @@ class Weights:
         for start in step.starts:
             self.ties.update({renamed(name): renamed(first) for name, first in start["ties"].items()})
             self.place = start["place"]
-        told = self.with_ties(
-            parameters.gathered(self.run, ((each["rank"], each["weights"]) for each in step.starts))
-        )
+        told = self.with_ties(parameters.at_the_start(self.run, step))
         self.tensors.update(told)
         return set(told)
 
@@ -125,7 +123,7 @@ class Matching:
         by_module = defaultdict(list)
         pairs = parameters.paired(self.reference.tensors, self.other.tensors, self.shapes)
         for pair in pairs.values():
-            by_module[pair.module].append(pair)
+            by_module[module_of(pair.name)].append(pair)
         noise = self.context.noise
         noise.of_weights = {name: vectors.error(*parameters.pooled(each)) for name, each in by_module.items()}
         noise.level = vectors.error(*parameters.pooled(pairs.values()))
@@ -162,9 +160,7 @@ class Matching:
     def _may_be_the_ranks_own(self, pair: Pair, limit: float) -> bool:
         """As an expert or a stage of a pipeline is. Only a wrapper says that ranks ought to hold the same."""
         sides = ((pair.reference, self.reference.run), (pair.other, self.other.run))
-        is_own = any(
-            held.disagrees(limit) and run.facts["layout"].get("wrappers") == "none" for held, run in sides
-        )
+        is_own = any(held.disagrees(limit) and run.wrappers == "none" for held, run in sides)
         return is_own and not self.context.is_alike
 
     def _explain(self, differing: list[tuple[Pair, float]], follows_unseen_steps: bool) -> Difference:
@@ -172,11 +168,10 @@ class Matching:
         certain = [each for each in differing if each[0].name in self.shapes]
         pair, limit = next((each for each in certain if self.tie_of(each[0].name)), (certain or differing)[0])
         tie = self.tie_of(pair.name)
-        seeds = [run.facts["seed"].get("of rank 0") for run in (context.reference, context.run)]
-        factor = vectors.plain_factor(*pair.vectors) if pair.elements > 1 else None
+        seeds = [run.facts["seed"].get("of rank 0") for run in context.runs]
         sentences = [
             common.size(pair.error, limit),
-            common.factor("It", factor, context.names) if factor else "",
+            common.factor("It", pair.factor, context.names),
             tie,
             common.how_many(len(differing), len(self.other.tensors), "weights"),
             words.ranks_disagree(context.run.name) if pair.other.disagrees(limit) else "",

@@ -17,7 +17,7 @@ def counts(theirs: int, ours: int, shared: int, names: Sequence[str]) -> str:
     return f"{_NOT_THE_SAME}: {each}, and they share {shared or 'none'}."
 
 
-def strangers(count: int, among: int, names: Sequence[str]) -> str:
+def unmatched(count: int, among: int, names: Sequence[str]) -> str:
     return f"{_NOT_THE_SAME}: of the {_rows(among)} in a pass, {names[0]} lacks {count} in this step."
 
 

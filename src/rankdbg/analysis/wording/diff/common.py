@@ -34,7 +34,9 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.{digits}g}"
 
 
-def factor(subject: str, value: float, names: Sequence[str]) -> str:
+def factor(subject: str, value: float | None, names: Sequence[str]) -> str:
+    if not value:
+        return ""
     verb = "are" if subject == "They" else "is"
     if math.isclose(value, -1, rel_tol=0.01):
         return f"{subject} {verb} the negative of {names[0]}'s."
