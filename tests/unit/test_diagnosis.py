@@ -1,9 +1,11 @@
 """Plants one fault in a generated schedule. The analysis must find it."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankdbg.analysis.diagnosis import diagnose
+from support.evidence import frame, snapshot, wait, waiter
 from support.schedules import OPS, STALL, call, play, schedules
 
 
@@ -38,3 +40,20 @@ def test_with_no_majority_neither_side_is_singled_out():
     (found,) = diagnose(play({rank: [call(OPS[rank], [0, 1], rank + 1)] for rank in (0, 1)}))["findings"]
     assert found["ranks"] == [0, 1]
     assert "either may be at fault" in found["message"]
+
+
+def test_the_calls_that_are_not_listed_are_counted():
+    calls = [waiter(str(rank), wait("barrier", key="", peers="", line=rank + 1)) for rank in range(20)]
+    (found,) = diagnose(snapshot(*calls))["findings"]
+    assert "And 15 more." in found["message"].splitlines()
+
+
+@pytest.mark.parametrize(
+    ("options", "missing"),
+    [([], [1]), (["--nproc-per-node", "2"], [2, 3]), (["--nproc=2"], [2, 3]), (["--nproc_per_node=gpu"], [])],
+)
+def test_the_ranks_of_a_missing_node_are_named_only_if_their_number_is_known(options, missing):
+    stack = [{**frame(1), "file": "/torch/distributed/elastic/rendezvous/api.py"}]
+    launcher = {"host": "a", "arguments": ["torchrun", "--nnodes=2", *options, "job.py"], "stack": stack}
+    (found,) = diagnose(snapshot(launchers=[launcher]))["findings"]
+    assert (found["cause"], found["ranks"]) == ("rendezvous", missing)

@@ -136,3 +136,9 @@ def test_fragmentation_is_told_by_what_the_allocator_had_to_spare(spare, words):
         f"and {spare} is reserved by PyTorch but unallocated."
     )
     assert words in told(failed(text=text))["message"]
+
+
+def test_many_different_ends_of_the_other_ranks_make_one_sentence():
+    ends = [ending("exit", status=rank, order=rank) for rank in range(2, 10)]
+    others = [cohort(ranks=str(end["status"]), state="exited", ending=end) for end in ends]
+    assert told(failed(), *others)["message"].endswith("; rank 6 exited with status 6; and 3 more.")

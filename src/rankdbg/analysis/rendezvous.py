@@ -14,8 +14,8 @@ def missing_nodes(index: SnapshotIndex) -> Results:
     launchers = list(filter(_is_at_a_rendezvous, index.snapshot["launchers"]))
     if not launchers:
         return
-    nodes, per_node = _number(launchers[0], "nnodes") or 1, _number(launchers[0], "nproc_per_node") or 1
-    present = {_number(each, "node_rank") or 0 for each in launchers}
+    nodes, per_node = _number(launchers[0], "nnodes", 1), _number(launchers[0], "nproc", 1)
+    present = {_number(each, "node_rank", 0) for each in launchers}
     is_static = len(present) == len(launchers) and not any(
         "c10d" in word for word in launchers[0]["arguments"]
     )
@@ -27,12 +27,13 @@ def missing_nodes(index: SnapshotIndex) -> Results:
     yield finding("hang", "rendezvous", missing, words.rendezvous(hosts, nodes, missing), [])
 
 
-def _number(launcher: Launcher, option: str) -> int | None:
-    command = " ".join(launcher["arguments"]).replace("-rank", "_rank").replace("-per-", "_per_")
-    match = re.search(rf" --{option}[= ](\d+)", command)
-    return int(match[1]) if match else None
+def _number(launcher: Launcher, option: str, default: int) -> int:
+    """0 for a word such as `gpu`, so that no rank is named on a guess."""
+    command = " ".join(launcher["arguments"]).replace("-rank", "_rank")
+    match = re.search(rf" --{option}(?:[-_]per[-_]node)?[= ](\d*)", command)
+    return int(match[1] or 0) if match else default
 
 
 def _is_at_a_rendezvous(launcher: Launcher) -> bool:
     inside = [frame["function"] for frame in launcher["stack"] if "/rendezvous/" in frame["file"]]
-    return bool(inside) and "<module>" not in inside and (_number(launcher, "nnodes") or 1) > 1
+    return bool(inside) and "<module>" not in inside and _number(launcher, "nnodes", 1) > 1

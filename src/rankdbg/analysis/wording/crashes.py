@@ -25,6 +25,7 @@ from rankdbg.common.protocol.messages import Frame
 _SIGNALS = {"SIGSEGV": "had a segmentation fault (SIGSEGV)", "SIGABRT": "aborted (SIGABRT)"}
 _MAX_NAMES = 8
 _MAX_LINKS = 3
+_MAX_ENDS = 5
 _LEAST_GROWTH = 50e6  # in bytes
 _MAY_BE_EARLIER = (
     "CUDA reports a kernel's error in a later call, so the faulty line may be an earlier one. "
@@ -125,7 +126,9 @@ def aftermath(followers: list[tuple[frozenset[int], Cause, Ending]]) -> str:
         f"{who(ranks)} {'ended' if cause == 'unknown' else _deed(cause, ending, len(ranks))}"
         for ranks, cause, ending in alike.values()
     ]
-    return f"As a result, {'; '.join(first_few(told))}." if told else ""
+    if len(told) > _MAX_ENDS + 1:
+        told[_MAX_ENDS:] = [f"and {len(told) - _MAX_ENDS} more"]
+    return f"As a result, {'; '.join(told)}." if told else ""
 
 
 def lost_peer(ranks: Set[int], ending: Ending) -> list[str]:

@@ -47,7 +47,7 @@ def waits_for(index: SnapshotIndex, ranks: Set[int]) -> list[str]:
 
 
 def all_waits(index: SnapshotIndex, groups: list[WaitGroup]) -> list[str]:
-    return first_few([waits(index, group) for group in sorted(groups, key=lambda each: len(each.ranks))[:7]])
+    return first_few([waits(index, group) for group in sorted(groups, key=lambda each: len(each.ranks))])
 
 
 def cycle(index: SnapshotIndex, groups: list[WaitGroup], odd: Set[int]) -> list[str]:
