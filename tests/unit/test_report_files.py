@@ -8,7 +8,7 @@ from rankdbg.analysis.diagnosis import diagnose
 from rankdbg.common.formats import snapshots
 from rankdbg.errors import UsageError
 from rankdbg.report import files
-from support.evidence import frame, snapshot, wait, waiter
+from support.evidence import ending, frame, snapshot, wait, waiter
 from support.sandbox import TESTS
 
 STORED = json.loads((TESTS / "stored/report.json").read_text())
@@ -54,12 +54,20 @@ def test_a_report_that_powershell_has_redirected(load, encoding):
     assert load(STORED, encoding) == load(STORED)
 
 
+def crash(**scene):
+    scene = {"peers": [], "writers": [], "models": [], **scene}
+    return {"ending": {**ending("exception", "KeyError: 1"), "scene": scene}}
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"progress": {"0:0:2": "2"}}, "$.snapshot.cohorts[0].progress"),
         ({"stack": [{"file": "a.py"}]}, "missing required field `line`"),
         ({"ranks": "1-"}, "'1-' is not a set of ranks"),
+        (crash(peers=[{"ranks": "x", "top": frame(1), "op": ""}]), "'x' is not a set of ranks"),
+        (crash(memory=[{"ranks": "x", "pools": [], "batch": []}]), "'x' is not a set of ranks"),
+        (crash(models=[{"ranks": "x", "parameters": {}}] * 2), "'x' is not a set of ranks"),
     ],
 )
 def test_damage_is_named(load, change, words):

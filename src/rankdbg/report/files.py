@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -83,10 +84,8 @@ def checked(stored: object, name: str) -> Report:
     try:
         # The converted copy lacks the keys that a later release has added, so it only serves as a check.
         report = msgspec.convert(stored, _StoredReport)
-        if snapshot := report.get("snapshot"):
-            _check_rank_sets(snapshot)
-        if pace := report.get("pace"):
-            list(map(ranksets.parse, filter(None, [pace["late"], *(row["ranks"] for row in pace["rows"])])))
+        for text in _rank_sets_in(report):
+            ranksets.parse(text)
     except (msgspec.ValidationError, ValueError) as error:
         raise UsageError(f"{name} is damaged: {str(error).rstrip('.')}.", _HOW_TO_GET_ONE) from None
     return _completed(cast(Report, stored))
@@ -106,17 +105,21 @@ def _read(name: str) -> object:
         raise UsageError(f"{name} is not a report of rankdbg's.", _HOW_TO_GET_ONE) from None
 
 
-def _check_rank_sets(snapshot: Snapshot) -> None:
-    waits = [each["wait"] for each in snapshot["cohorts"] if each["wait"]]
-    peers = [call["peers"] for wait in waits for call in (wait, *wait.get("batch", ())) if call["peers"]]
-    for text in (
-        *(each["ranks"] for each in snapshot["cohorts"]),
-        *snapshot.get("worlds", ()),
-        *snapshot.get("tasks", {}).values(),
-        *snapshot.get("names", {}).values(),
-        *peers,
-    ):
-        ranksets.parse(text)
+def _rank_sets_in(report: _StoredReport) -> Iterator[str]:
+    if pace := report.get("pace"):
+        yield from filter(None, [pace["late"], *(row["ranks"] for row in pace["rows"])])
+    if not (snapshot := report.get("snapshot")):
+        return
+    yield from snapshot.get("worlds", ())
+    yield from (*snapshot.get("tasks", {}).values(), *snapshot.get("names", {}).values())
+    for cohort in snapshot["cohorts"]:
+        yield cohort["ranks"]
+        if wait := cohort["wait"]:
+            yield from (call["peers"] for call in (wait, *wait.get("batch", ())) if call["peers"])
+        if cohort["ending"] and (scene := cohort["ending"].get("scene")):
+            yield from (each["ranks"] for each in scene["peers"])
+            yield from (each["ranks"] for each in scene["models"])
+            yield from (each["ranks"] for each in scene.get("memory", ()))
 
 
 def _completed(stored: Report) -> Report:

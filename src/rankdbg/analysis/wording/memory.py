@@ -7,6 +7,7 @@ import re
 from statistics import median_low
 
 from rankdbg.analysis.wording.phrases import who
+from rankdbg.common.domain import ranksets
 from rankdbg.common.domain.sizes import size
 from rankdbg.common.protocol.memory import HOST, Census, Holder, PeersMemory, Pool, Use
 
@@ -92,7 +93,7 @@ def _batches(own: list[list[int]], peers: list[PeersMemory]) -> str:
     usual = known[(len(known) - 1) // 2]
     ratio = _elements(own) / max(_elements(usual["batch"]), 1)
     times = f", so its own is {float(f'{ratio:.2g}'):,g} times as large" if ratio > _ALIKE else ""
-    theirs = f"that of {who([int(usual['ranks'])])} was {_shapes(usual['batch'])}"
+    theirs = f"that of {who(ranksets.parse(usual['ranks']))} was {_shapes(usual['batch'])}"
     return f"Its latest batch was {_shapes(own)}, while {theirs}{times}."
 
 
