@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from rankdbg.analysis.diff import grid
+from rankdbg.report import charts
 from support.sandbox import TESTS
 from support.traces import assert_agree, diff, difference, placed
 
@@ -46,6 +48,25 @@ def test_keys_and_records_of_a_later_release_are_passed_over(box, copy):
     with open(copy / "step-0.jsonl.gz", "ab") as file:
         file.write(gzip.compress(b'{"kind": "new"}\n'))
     assert_agree(box, STORED / "one", copy, (0, 1))
+
+
+def test_arguments_and_file_names_that_are_no_utf_8_are_read(box, copy):
+    odd = {"argument": {"--caf\udce9": "caf\udce9"}}
+    rewrite(copy / "common.jsonl.gz", lambda each: {**each, "facts": {**each.get("facts", {}), **odd}})
+    setup = assert_agree(box, STORED / "one", copy, (0, 1))["comparison"]["setup"]
+    assert {"topic": "argument", "name": "--caf\udce9", "values": [None, "caf\udce9"]} in setup
+    assert box.call("diff", STORED / "one", copy).status == 0
+
+
+@pytest.mark.parametrize(
+    ("layers", "name", "row"),
+    [(2, "blocks.1.norm", "blocks.1.norm"), (40, "blocks.1.norm", "blocks.1"), (2, "Model", "the model")],
+)
+def test_the_page_marks_the_row_that_holds_the_first_difference(layers, name, row):
+    names = [f"blocks.{at}{part}" for at in range(layers) for part in (".norm", ".linear", "")]
+    rows = grid.rows({("forward", each): {0: 0.1} for each in (*names, "")})
+    (drawn,) = charts.error_maps(rows, [{"phase": "forward", "name": name, "step": 0}])
+    assert [each for each, cells in drawn.rows.items() if cells[0].is_first] == [row]
 
 
 def test_traces_with_no_step_in_common_cannot_be_compared(box, copy):

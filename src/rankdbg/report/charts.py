@@ -107,8 +107,9 @@ def error_maps(rows: list[ErrorRow], findings: list[Finding]) -> list[ErrorMap]:
     """One for each phase."""
     steps = sorted({step for row in rows for step in row["steps"]})[:_MOST_STEPS]
     maps: dict[str, ErrorMap] = {}
+    firsts = [(_row_of(each, rows), each.get("step")) for each in findings]
     for row in rows:
-        marked = [each.get("step") for each in findings if _is_in(row, each)]
+        marked = [step for its_row, step in firsts if its_row is row]
         cells = {
             step: ErrorCell(error, _share_of(error), step in marked)
             for step, error in zip(row["steps"], row["errors"], strict=False)
@@ -126,5 +127,12 @@ def _share_of(error: float) -> int:
     return round(100 * max(0, 1 + math.log10(min(error, 1)) / _DECADES)) if error > 0 else 0
 
 
-def _is_in(row: ErrorRow, finding: Finding) -> bool:
-    return finding.get("phase") == row["phase"] and finding.get("name") == row["name"]
+def _row_of(finding: Finding, rows: list[ErrorRow]) -> ErrorRow | None:
+    """That of its name, or else the nearest that holds it: a large model's layers share rows."""
+    name = f"{finding.get('name')}."
+    holding = [
+        row
+        for row in rows
+        if row["phase"] == finding.get("phase") and (not row["name"] or name.startswith(f"{row['name']}."))
+    ]
+    return max(holding, key=lambda row: len(row["name"]), default=None)

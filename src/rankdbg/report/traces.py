@@ -21,9 +21,7 @@ from rankdbg.errors import UsageError
 _HEADER, _COMMON = "trace.json", "common.jsonl.gz"
 _STEP = re.compile(r"step-(\d+)\.jsonl\.gz")
 _HOW_TO_GET_ONE = "`rankdbg run --trace DIR -- COMMAND` writes one."
-_DECODERS = {
-    get_args(get_type_hints(each)["kind"])[0]: msgspec.json.Decoder(each) for each in get_args(trace.Record)
-}
+_RECORDS = {get_args(get_type_hints(each)["kind"])[0]: each for each in get_args(trace.Record)}
 
 
 class _Header(msgspec.Struct):
@@ -121,9 +119,10 @@ class _Reader:
         try:
             with gzip.open(self._folder / file) as lines:
                 for line in lines:
-                    decoder = _DECODERS.get(msgspec.json.decode(line, type=_Kind).kind)
-                    if decoder is not None:  # else a later release has added it
-                        record: trace.Record = decoder.decode(line)
+                    stored = json.loads(line)  # msgspec refuses the surrogates of odd names
+                    schema = _RECORDS.get(msgspec.convert(stored, _Kind).kind)
+                    if schema is not None:  # else a later release has added it
+                        record: trace.Record = msgspec.convert(stored, schema)
                         if record["kind"] == "blocks":
                             size = 8 * (trace.PER_PARAMETER + 1) * len(record["blocks"])
                             self._lengths[record["id"]] = len(base64.b64encode(bytes(size)))
@@ -132,7 +131,7 @@ class _Reader:
                         yield record
         except EOFError:
             return  # its writer was killed
-        except (gzip.BadGzipFile, zlib.error, msgspec.MsgspecError) as error:
+        except (gzip.BadGzipFile, zlib.error, msgspec.ValidationError, ValueError, RecursionError) as error:
             raise self._damaged(file, str(error)) from None
         except OSError as error:
             raise UsageError(f"Cannot read {Path(self._name, file)}: {error.strerror}.") from None
