@@ -1,1 +1,1 @@
-"""A report as a file, and as a page."""
+"""A report as a file and as a page, and a trace as a folder."""

@@ -104,12 +104,8 @@ class Forward:
         return words.compiled_in(runs[side].name) if is_compiled else common.only_in(runs[1 - side].name)
 
     def _changed_settings(self, module: str) -> dict[str, tuple[object, object]]:
-        """But for sizes, which tensor parallelism changes."""
         if module not in self._changed:
-            changed = setup.changed_in(self._context.reference.call(module), self._context.run.call(module))
-            self._changed[module] = {
-                name: both for name, both in changed.items() if not setup.are_sizes(both)
-            }
+            self._changed[module] = setup.changed_in_a_module(*self._context.runs, module)
         return self._changed[module]
 
     def _note_split(self, gap: Gap, limit: float) -> None:

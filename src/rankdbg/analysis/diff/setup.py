@@ -38,7 +38,13 @@ def _are_equal(first: object, second: object) -> bool:
     return first == second
 
 
-def are_sizes(values: tuple[object, object]) -> bool:
+def changed_in_a_module(reference: Run, run: Run, module: str) -> dict[str, tuple[object, object]]:
+    """But for sizes, which tensor parallelism changes."""
+    changed = changed_in(reference.call(module), run.call(module))
+    return {name: values for name, values in changed.items() if not _are_sizes(values)}
+
+
+def _are_sizes(values: tuple[object, object]) -> bool:
     return (
         all(isinstance(each, float) and each.is_integer() and each > 0 for each in values)
         or str(values[0])[0] == "("
@@ -56,9 +62,8 @@ def of_facts(reference: Run, run: Run) -> Iterator[SetupDifference]:
 
 def of_modules(reference: Run, run: Run, modules: list[str]) -> Iterator[SetupDifference]:
     for module in modules:
-        for name, values in changed_in(reference.call(module), run.call(module)).items():
-            if not are_sizes(values):
-                yield _difference("module", f"{module}.{name}".lstrip("."), values)
+        for name, values in changed_in_a_module(reference, run, module).items():
+            yield _difference("module", f"{module}.{name}".lstrip("."), values)
 
 
 def of_optimizers(reference: Step, step: Step) -> Iterator[SetupDifference]:

@@ -97,7 +97,7 @@ def lateness_in(table: Table, counts_the_queue: bool = False, share: float = LEA
     """Time spent waiting for a core is the machine's noise, unless it `counts_the_queue`."""
     late, ranks = [], list(table)
     for times in zip(*table.values(), strict=True):
-        work = [each.total - each.waited for each in times]
+        work = list(map(worked, times))
         peer = sorted(range(len(work)), key=work.__getitem__)[len(work) // 4]
         own = work if counts_the_queue else [a - b.queued for a, b in zip(work, times, strict=True)]
         limit = work[peer] + share * max(times[peer].total, LEAST_MICROSECONDS / LEAST_SHARE)

@@ -8,16 +8,7 @@ from rankdbg.analysis.models import Comparison, Difference
 from rankdbg.analysis.snapshot_index import top_of
 from rankdbg.analysis.wording import memory
 from rankdbg.analysis.wording.error_texts import first_line, in_one_line, shortened
-from rankdbg.analysis.wording.phrases import (
-    NO_MAJORITY,
-    at,
-    first_few,
-    listed,
-    spot,
-    spot_in,
-    subject,
-    who,
-)
+from rankdbg.analysis.wording.phrases import NO_MAJORITY, at, first_few, listed, spot, spot_in, subject, who
 from rankdbg.common.formats.snapshots import Cause, Ending, Helper
 from rankdbg.common.protocol.crashes import EarlierError, Peers, WorkerDeath, Writer
 from rankdbg.common.protocol.messages import Frame
@@ -141,10 +132,8 @@ def _subject(ranks: Set[int], ending: Ending) -> str:
 
 def _deed(cause: Cause, ending: Ending, ranks: int) -> str:
     how, text, was = ending["how"], ending["text"], "was" if ranks == 1 else "were"
-    if ending["is_out_of_memory"]:
-        return f"{was} killed by the OOM killer (SIGKILL)"
-    if how == "signal":
-        return _SIGNALS.get(text, f"{was} killed by {text}")
+    if ending["is_out_of_memory"] or how == "signal":
+        return _killed(text, ending["is_out_of_memory"], was)
     if how == "exception":
         return "lost a peer" if cause == "lost-peer" else f"raised {text.partition(':')[0]}"
     deeds = {"exit": f"exited with status {ending['status']}", "timeout": f"timed out after {text}"}
@@ -152,11 +141,15 @@ def _deed(cause: Cause, ending: Ending, ranks: int) -> str:
 
 
 def _end_of(death: WorkerDeath) -> str:
-    if death["is_out_of_memory"]:
-        return "was killed by the OOM killer (SIGKILL)"
-    if death["signal"]:
-        return _SIGNALS.get(death["signal"], f"was killed by {death['signal']}")
+    if death["is_out_of_memory"] or death["signal"]:
+        return _killed(death["signal"], death["is_out_of_memory"], "was")
     return "died" if death["status"] is None else f"exited with status {death['status']}"
+
+
+def _killed(signal: str, is_out_of_memory: bool, was: str) -> str:
+    if is_out_of_memory:
+        return f"{was} killed by the OOM killer (SIGKILL)"
+    return _SIGNALS.get(signal, f"{was} killed by {signal}")
 
 
 def _reason_for(death: WorkerDeath) -> str:

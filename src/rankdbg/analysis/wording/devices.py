@@ -5,13 +5,7 @@ from __future__ import annotations
 from rankdbg.analysis.snapshot_index import SnapshotIndex, top_of
 from rankdbg.analysis.waits import WaitGroup, ranks_in
 from rankdbg.analysis.wording import hangs
-from rankdbg.analysis.wording.phrases import (
-    NO_MAJORITY,
-    first_few,
-    odd_ones,
-    subject,
-    waits_for_gpu,
-)
+from rankdbg.analysis.wording.phrases import NO_MAJORITY, first_few, odd_ones, subject, waits_for_gpu
 
 UNSEEN_CALL = (
     "No logged collective is pending. The GPUs may be in one that bypasses torch.distributed, as those of "
