@@ -28,6 +28,13 @@ def test_the_log_marks_the_calls_that_do_not_fit(one, other, fit):
     assert timeline.is_mismatched([one, None, other]) != fit
 
 
+def test_the_log_keeps_each_call_that_is_not_counted():
+    first, second, other = (op("recv", seq=0, key="", line=line) for line in (1, 2, 3))
+    rows = timeline.align([[first, second, op()], [other, op()]])
+    assert rows == [[first, None], [second, None], [None, other], [op(), op()]]
+    assert timeline.label_of(first) == "a call of the world group"
+
+
 def test_a_signature_as_text_tells_the_same_calls_apart():
     calls = [
         ("broadcast", [[4]], "int8", 0),

@@ -4,8 +4,8 @@ import pytest
 
 from rankdbg.analysis import branches
 from rankdbg.analysis.diagnosis import diagnose
-from rankdbg.common.formats import crash_buffer
 from rankdbg.common.formats.snapshots import cohort
+from rankdbg.common.protocol.history import blank_history
 from rankdbg.job.collectives.history import history
 from support.evidence import frame, op, snapshot, wait, waiter
 from support.loops import findings_of, marks_in
@@ -271,7 +271,7 @@ def test_which_conditions_let_only_one_rank_through(source, guard):
 
 def test_an_exception_behind_a_wait_is_told_also_with_no_finding():
     error = {"step": 0, "calls": 0, "text": "KeyError: 'labels'", "stack": [frame(5)]}
-    past = {**crash_buffer.blank_history(), "handling": error}
+    past = {**blank_history(), "handling": error}
     report = diagnose(snapshot(waiter("0", wait("barrier"), history=past), cohort(ranks="1", is_moving=True)))
     assert (report["findings"], report["note_codes"]) == ([], ["slow-rank", "hidden-exception"])
     assert report["notes"][1].startswith("Rank 0 raised KeyError (job.py:5: 'labels')")
@@ -282,7 +282,7 @@ def test_under_a_framework_the_frames_that_part_and_the_callback_are_named():
         file = "/env/site-packages/fit/loop.py"
         return [{"file": file, "line": line, "function": name, "library": True} for name, line in calls]
 
-    past = {**crash_buffer.blank_history(), "asked_at": {"a sync": [{**frame(3), "function": "validate"}]}}
+    past = {**blank_history(), "asked_at": {"a sync": [{**frame(3), "function": "validate"}]}}
     ours = {"stack": [*inside(("sync", 9), ("run", 21)), frame(10)], "history": past}
     theirs = {"stack": [*inside(("advance", 5), ("run", 20)), frame(10)]}
     ranks = (

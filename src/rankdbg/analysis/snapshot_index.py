@@ -8,19 +8,8 @@ from functools import cached_property
 from rankdbg.analysis.waits import RankState, WaitGraph, WaitGroup
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats.snapshots import Branches, Cohort, Line, Snapshot, users_frames
-from rankdbg.common.protocol.history import History
+from rankdbg.common.protocol.history import History, blank_history
 from rankdbg.common.protocol.messages import Frame
-
-_NO_HISTORY = History(
-    forward=0,
-    backward=0,
-    step=0,
-    departures=[],
-    caught=[],
-    handling=None,
-    missing_gradients=None,
-    asked_at={},
-)
 
 
 class SnapshotIndex:
@@ -81,7 +70,7 @@ def rank_state(cohort: Cohort) -> RankState:
 
 def history_of(cohort: Cohort) -> History:
     """An empty one for ranks that keep none, or that were seen from outside."""
-    return cohort.get("history") or _NO_HISTORY
+    return cohort.get("history") or blank_history()
 
 
 def telling_frames(stack: list[Frame]) -> list[Frame]:

@@ -104,7 +104,7 @@ def grid(index: SnapshotIndex, culprits: set[int], columns: int, rows: int) -> G
     table = []
     for cells in timeline.align([ops for _, ops in shown]):
         op = next(filter(None, cells))
-        table.append(GridRow(f"call {op['seq']} of {op['group']}", cells, logged_position(op) in marked))
+        table.append(GridRow(timeline.label_of(op), cells, logged_position(op) in marked))
     left_out = sum(len(ranks) for ranks, _ in everybody) - sum(len(ranks) for ranks, _ in shown)
     return Grid(
         [who(ranks) for ranks, _ in shown],

@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Callable, Sequence
 
 from rankdbg.common.domain.collectives import parse_key
+from rankdbg.common.protocol.history import blank_history
 from rankdbg.common.protocol.messages import LoggedOp, Place, Wait
 
 if TYPE_CHECKING:
@@ -145,19 +146,6 @@ def _history_in(data: bytes) -> History | None:
     except ValueError:  # the process has died while it wrote
         return None
     return history if counts or rest else None
-
-
-def blank_history() -> History:
-    return {
-        "forward": 0,
-        "backward": 0,
-        "step": 0,
-        "departures": [],
-        "caught": [],
-        "handling": None,
-        "missing_gradients": None,
-        "asked_at": {},
-    }
 
 
 def with_its_past(call: LoggedOp, number: int, visit: int, purpose: str) -> LoggedOp:

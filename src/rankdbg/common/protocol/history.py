@@ -81,3 +81,16 @@ class History(_RareHistory):
     handling: Optional[Raised]  # the rank's thread is in an `except`, a `finally` or an `__exit__` for it
     missing_gradients: Optional[MissingGradients]
     asked_at: Dict[str, List[Place]]  # by purpose: the user's code that asked a library for a later call
+
+
+def blank_history() -> History:
+    return {
+        "forward": 0,
+        "backward": 0,
+        "step": 0,
+        "departures": [],
+        "caught": [],
+        "handling": None,
+        "missing_gradients": None,
+        "asked_at": {},
+    }

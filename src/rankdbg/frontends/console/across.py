@@ -96,10 +96,7 @@ async def _collectives(context: Context, argument: str) -> CommandReply:
         table = table_with("", *(Column(text(who(group))) for group in part))
         for row in timeline.align([group[0].result or [] for group in part]):
             call, is_mismatched = next(filter(None, row)), timeline.is_mismatched(row)
-            group_name = (
-                f"mesh dimension {call['mesh_dimension']}" if "mesh_dimension" in call else call["group"]
-            )
-            label = text(f"call {call['seq']} of {group_name}{' ≠' if is_mismatched else ''}", "dim")
+            label = text(f"{timeline.label_of(call)}{' ≠' if is_mismatched else ''}", "dim")
             table.add_row(label, *map(cell_of, row), style="red" if is_mismatched else "")
         reply.shown.append(table)
     return reply
