@@ -10,6 +10,7 @@ from rankdbg.job.integrations.torch import dispatch, fake_world, groups
 from rankdbg.job.runtime.imports import when_imported
 from rankdbg.job.runtime.patching import Call, Function, wrap
 
+_FEATURE = "Standing in for peers"
 _LARGEST_LIKELY_VALUE = 1e12
 
 
@@ -99,10 +100,10 @@ def install(on_missing_key: Callable[[str], None]) -> None:
             )
         return result
 
-    when_imported("torch.distributed.distributed_c10d", "AgentState in for peers", on_c10d)
+    when_imported("torch.distributed.distributed_c10d", _FEATURE, on_c10d)
     for package in ("tensor", "_tensor"):
         when_imported(
             f"torch.distributed.{package}._collective_utils",
-            "AgentState in for peers",
+            _FEATURE,
             lambda module: wrap(module, "mesh_scatter", mesh_scatter, optional=True),
         )
