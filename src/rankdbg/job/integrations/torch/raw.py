@@ -59,4 +59,13 @@ def checksum(tensors: list[Any], start: int = 0) -> int:
 
 
 def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2]
+    return dtype_name(tensor.dtype)
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def has_memory(tensor: Any) -> bool:
+    """FSDP frees the storage under a live tensor, and reading that would crash the process."""
+    return bool(tensor.untyped_storage().nbytes())

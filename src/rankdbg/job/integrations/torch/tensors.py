@@ -8,7 +8,7 @@ import math
 import sys
 from typing import Any, Iterator
 
-from rankdbg.job.integrations.torch import sharding
+from rankdbg.job.integrations.torch import raw, sharding
 from rankdbg.job.integrations.torch.device import reading
 from rankdbg.job.integrations.torch.device.base import DeviceError
 from rankdbg.job.integrations.torch.device.registry import devices
@@ -34,10 +34,8 @@ class TensorArray(Array):
     def __init__(self, tensor: Any) -> None:
         self._torch = torch = sys.modules["torch"]
         has_shape = not getattr(tensor, "is_nested", False) and not torch.nn.parameter.is_lazy(tensor)
-        dtype = str(tensor.dtype).replace("torch.", "")
-        super().__init__(
-            type(tensor).__name__, tuple(tensor.shape) if has_shape else (), dtype, str(tensor.device)
-        )
+        shape = tuple(tensor.shape) if has_shape else ()
+        super().__init__(type(tensor).__name__, shape, raw.dtype_of(tensor), str(tensor.device))
         if not has_shape:
             self.unreadable = "nested" if tensor.is_nested else "not initialized"
             return
@@ -67,8 +65,7 @@ class TensorArray(Array):
             return "pending: its collective has not been waited for. Its .wait() gives the result"
         if tensor.is_meta or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return "no data" if tensor.is_meta else "a subclass whose data is not read"
-        # FSDP frees the storage under a live tensor, and reading that would crash the process.
-        if tensor.layout == torch.strided and tensor.numel() and tensor.untyped_storage().nbytes() == 0:
+        if tensor.layout == torch.strided and tensor.numel() and not raw.has_memory(tensor):
             return "its storage has been freed"
         return ""
 

@@ -7,6 +7,7 @@ import sys
 from typing import Any, Callable, Iterable, NamedTuple
 
 from rankdbg.job.integrations.torch.device.registry import devices
+from rankdbg.job.integrations.torch.raw import has_memory
 from rankdbg.job.integrations.torch.training import tensors_in
 
 _TESTS = {"NaN": "isnan", "Inf": "isposinf", "-Inf": "isneginf"}
@@ -19,11 +20,6 @@ def floats_in(values: list[Any]) -> list[Any]:
         for tensor in tensors_in(value)
         if tensor.is_floating_point() and has_memory(tensor)
     ]
-
-
-def has_memory(tensor: Any) -> bool:
-    """FSDP frees the storage under a live tensor, and reading that would crash the process."""
-    return bool(tensor.untyped_storage().nbytes())
 
 
 def is_on_a_device(tensors: list[Any]) -> bool:

@@ -16,6 +16,7 @@ from rankdbg.job.integrations.torch.device.registry import devices
 from rankdbg.job.integrations.torch.pace import sampler
 from rankdbg.job.integrations.torch.pace.timeline import Call, TimedStep
 from rankdbg.job.integrations.torch.pace.timer import FEATURE, StepTimer
+from rankdbg.job.integrations.torch.raw import dtype_name
 from rankdbg.job.integrations.torch.steps import counter
 from rankdbg.job.runtime import threads
 
@@ -97,9 +98,7 @@ def _transfers(steps: list[TimedStep]) -> list[Transfer]:
     regular = [call for call in steps[-1].costs if all(call in each.costs for each in steps)] if steps else []
     transfers: list[Transfer] = [
         {
-            "call": " ".join(
-                [call[0], *(str(list(shape)) for shape in call[2]), str(call[3]).rpartition(".")[2]]
-            ),
+            "call": " ".join([call[0], *(str(list(shape)) for shape in call[2]), dtype_name(call[3])]),
             "ranks": call[1],
             "quickest": round(min(each.costs[call] for each in steps) * 1e6),
         }

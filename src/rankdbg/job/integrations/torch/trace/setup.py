@@ -11,7 +11,7 @@ from typing import Any, Iterator, Mapping
 
 from rankdbg.common.formats import redaction
 from rankdbg.common.protocol import trace
-from rankdbg.job.integrations.torch.raw import dtype_of
+from rankdbg.job.integrations.torch.raw import dtype_name, dtype_of
 from rankdbg.job.integrations.torch.trace.models import Models
 from rankdbg.job.runtime.frames import is_user
 
@@ -77,7 +77,7 @@ def hidden_dtypes(models: Models) -> list[str]:
     for device in (
         filter(torch.is_autocast_enabled, ("cpu", "cuda")) if hasattr(torch, "get_autocast_dtype") else ()
     ):
-        dtypes.append(str(torch.get_autocast_dtype(device)).rpartition(".")[2])
+        dtypes.append(dtype_name(torch.get_autocast_dtype(device)))
     if torch.cuda.is_initialized():
         has_convolutions = any(
             isinstance(each, torch.nn.modules.conv._ConvNd) for each in models.modules.values()

@@ -12,7 +12,6 @@ from rankdbg.job.integrations.torch import raw
 from rankdbg.job.integrations.torch.checks.drift.calls import CallLog
 from rankdbg.job.integrations.torch.checks.drift.passes import Passes
 from rankdbg.job.integrations.torch.checks.drift.replicas import Replica, Replicas
-from rankdbg.job.integrations.torch.checks.flaws import has_memory
 from rankdbg.job.integrations.torch.checks.reporting import Reporter, has_peers, here
 from rankdbg.job.integrations.torch.parallelism import Traffic
 from rankdbg.job.integrations.torch.training import Listener, Training, parameters_of, plain_tensor
@@ -264,7 +263,7 @@ class DriftCheck(Listener):
 def _checksum(value: Any, is_whole: bool = False) -> int:
     """Of a large tensor's elements at even steps, unless it `is_whole`."""
     tensor = plain_tensor(value)
-    if tensor is None or not has_memory(tensor):
+    if tensor is None or not raw.has_memory(tensor):
         return 0
     stride = 1 if is_whole else tensor.numel() // _ELEMENTS_READ | 1  # odd, to meet all columns
     return raw.checksum([tensor if stride == 1 else tensor.detach().reshape(-1)[::stride]])

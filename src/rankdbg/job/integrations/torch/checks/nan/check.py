@@ -19,6 +19,7 @@ from rankdbg.job.integrations.torch.checks.nan.origins import Origin, Origins
 from rankdbg.job.integrations.torch.checks.nan.recorder import Recorder
 from rankdbg.job.integrations.torch.checks.nan.trail import Trail, address_of
 from rankdbg.job.integrations.torch.checks.reporting import Reporter, here
+from rankdbg.job.integrations.torch.raw import dtype_name
 from rankdbg.job.integrations.torch.training import Listener, Training, parameters_of, tensors_in
 
 _MAX_RECEIVED = 4096
@@ -160,7 +161,7 @@ class NanCheck(Listener):
             return
         origins = self._origins(moment)
         is_born_in_backward = moment.is_in_backward and bool(self._recorder.births.suspects())
-        may_be_an_overflow = self._training.has_a_scaler or "float16" in str(dtype).replace("bfloat", "")
+        may_be_an_overflow = self._training.has_a_scaler or dtype_name(dtype) == "float16"
         if not is_born_in_backward and (origin := origins.in_forward(moment.addresses)):
             self._report(moment, origin)
         elif not may_be_an_overflow:

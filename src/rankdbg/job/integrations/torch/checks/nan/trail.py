@@ -11,6 +11,7 @@ from typing import Any, Iterator, Tuple
 from rankdbg.common.protocol.messages import Place
 from rankdbg.job.integrations.torch.checks import flaws
 from rankdbg.job.integrations.torch.device.registry import devices
+from rankdbg.job.integrations.torch.raw import has_memory
 from rankdbg.job.integrations.torch.training import tensors_in
 
 ELEMENTS_WORTH_KEEPING = 1 << 22  # in one pass. Of the tensors beyond that, only the bounds are kept.
@@ -36,7 +37,7 @@ class Seen:
     def tensor(self) -> Any:
         """None unless it was kept, and still is what it was."""
         tensor = self._tensor
-        is_intact = tensor is not None and _version_of(tensor) == self._version and flaws.has_memory(tensor)
+        is_intact = tensor is not None and _version_of(tensor) == self._version and has_memory(tensor)
         return tensor if is_intact else None
 
     @property

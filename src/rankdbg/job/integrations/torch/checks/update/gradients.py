@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Dict, Iterable, Iterator, Sequence, Tuple, TypeVar
 
+from rankdbg.job.integrations.torch.raw import has_memory
 from rankdbg.job.integrations.torch.training import parameters_of, tensors_in
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def excerpt(value: Any) -> Any:
     torch, tensor = sys.modules["torch"], next(tensors_in(value, depth=0), None)
     if tensor is None or not tensor.is_floating_point() or tensor.element_size() < 2:
         return None
-    if not (size := tensor.numel()) or not tensor.untyped_storage().nbytes():  # FSDP frees storages
+    if not (size := tensor.numel()) or not has_memory(tensor):
         return None
     stride = (size // _ELEMENTS_OF_AN_EXCERPT) | 1  # an odd one does not stay in one column
     return tensor.detach().take(torch.arange(0, size, stride, device=tensor.device))

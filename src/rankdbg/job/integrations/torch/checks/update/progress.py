@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rankdbg.job.integrations.torch.checks.reporting import here
 from rankdbg.job.integrations.torch.checks.update import gradients
 from rankdbg.job.integrations.torch.checks.update.rule import STEPS_IN_A_ROW, Rule, Scene
+from rankdbg.job.integrations.torch.raw import dtype_of
 from rankdbg.job.integrations.torch.training import parameters_of
 
 _STEPS_AT_RATE_ZERO = 5  # a warm-up may begin there, and a decay end there
@@ -69,7 +70,7 @@ class NoProgress(Rule):
             self._stalls[id(optimizer)] = stalls
         else:
             self._settled.add(id(optimizer))
-            self._claim_a_stall(optimizer, stalls, str(parameters[0].dtype) if is_coarse else "")
+            self._claim_a_stall(optimizer, stalls, dtype_of(parameters[0]) if is_coarse else "")
 
     def _follow_the_rate(self, optimizer: Any, rate: float) -> None:
         """Of all optimizers and groups together, since a rate of 0 is also a way to freeze some layers."""
@@ -97,7 +98,7 @@ class NoProgress(Rule):
         if coarse_dtype:
             story += (
                 f"At a learning rate of {stalls[0].rate:.3g}, {kind}'s updates round away in "
-                f"{coarse_dtype.rpartition('.')[2]}. Keep the weights in float32, and use autocast."
+                f"{coarse_dtype}. Keep the weights in float32, and use autocast."
             )
         else:
             story += f"{kind}'s updates are too small to show, or it does not write them to the parameters."
