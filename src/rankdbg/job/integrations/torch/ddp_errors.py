@@ -7,7 +7,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rankdbg.job.integrations.torch.module_paths import modules_in
+from rankdbg.job.integrations.torch.module_paths import parameters_in
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import WrappedModel
@@ -71,12 +71,7 @@ def _wrappers_in(error: BaseException) -> list[Any]:
 def _parameters_of(wrapper: Any) -> dict[str, Any]:
     """In DDP's order, without those that it was told to ignore."""
     is_kept = set(map(id, vars(wrapper).get("_module_parameters", ())))
-    found: dict[int, tuple[str, Any]] = {}
-    for module, path in modules_in(wrapper.module):
-        for name, parameter in vars(module)["_parameters"].items():
-            if parameter is not None and (id(parameter) in is_kept or not is_kept):
-                found.setdefault(id(parameter), (f"{path}.{name}".lstrip("."), parameter))
-    return dict(found.values())
+    return {name: each for name, each in parameters_in(wrapper.module) if id(each) in is_kept or not is_kept}
 
 
 def _reduced_by(wrapper: Any) -> list[str]:

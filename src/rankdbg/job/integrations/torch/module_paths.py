@@ -29,6 +29,16 @@ def modules_in(model: Any) -> Iterator[tuple[Any, str]]:
                 waiting.append((child, path if name in wrapped else f"{path}.{name}".lstrip(".")))
 
 
+def parameters_in(model: Any) -> list[tuple[str, Any]]:
+    """In the order of `named_parameters`, and as there, a tied one has only its first name."""
+    found: dict[int, tuple[str, Any]] = {}
+    for module, path in modules_in(model):
+        for name, parameter in vars(module).get("_parameters", {}).items():
+            if parameter is not None:
+                found.setdefault(id(parameter), (f"{path}.{name}".lstrip("."), parameter))
+    return list(found.values())
+
+
 def _children_of(module: Any) -> dict[str, Any]:
     return dict(vars(module).get("_modules", {}))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankdbg.common.domain import ranksets
-from rankdbg.job.integrations.torch import dispatch, groups
+from rankdbg.job.integrations.torch import dispatch, groups, sharding
 from rankdbg.job.integrations.torch.training import Listener, Training
 
 _ELEMENTS_OF_A_METRIC = 4
@@ -79,11 +79,7 @@ def data_parallel_ranks(training: Training, traffic: Traffic) -> str:
             return groups.group_of(module.process_group).peers
         if kind == "DeepSpeedEngine":
             return groups.group_of(module.data_parallel_group).peers
-        if hasattr(type(module), "_get_fsdp_state"):
-            state = module._get_fsdp_state()
-            for group in getattr(state, "_fsdp_param_groups", None) or filter(
-                None, [state._fsdp_param_group]
-            ):
-                return ranksets.spell(group.mesh_info.mesh.mesh.flatten().tolist())
+        for group in sharding.fsdp2_groups(module):
+            return ranksets.spell(group.mesh_info.mesh.mesh.flatten().tolist())
     is_sharded = any(hasattr(each, "placements") for model in training.models for each in model.parameters())
     return "" if is_sharded or traffic.is_model_parallel else traffic.reducing_ranks

@@ -31,6 +31,14 @@ def fsdp_handles() -> list[Any]:
     return list(_fsdp_handles)
 
 
+def fsdp2_groups(module: Any) -> list[Any]:
+    """The groups of parameters that `fully_shard` has made for this very module."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
+
+
 def local_part(tensor: Any, array: Array) -> Any:
     """What this rank holds of `tensor`. Tells `array` the full shape, and that its data is local."""
     if hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements"):

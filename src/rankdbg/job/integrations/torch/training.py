@@ -6,7 +6,7 @@ import sys
 import threading
 from functools import partial
 from types import ModuleType
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 from weakref import WeakSet
 
 from rankdbg.common.system.faults import faults
@@ -202,6 +202,16 @@ def tensors_in(value: Any, depth: int = 2) -> Iterator[Any]:
     elif depth and isinstance(value, (list, tuple, Mapping)):
         for each in value.values() if isinstance(value, Mapping) else value[:64]:
             yield from tensors_in(each, depth - 1)
+
+
+def nodes_behind(tensors: Iterable[Any]) -> Iterator[Any]:
+    """Those of autograd's graph that a backward pass from these would run."""
+    waiting, seen = [each.grad_fn for each in tensors], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [each for each, _ in node.next_functions]
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

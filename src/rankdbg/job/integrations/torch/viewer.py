@@ -98,15 +98,10 @@ class TorchViewer(Viewer):
     def parameters(self, model: Any) -> list[Parameter] | None:
         if not _is_a(model, "torch.nn", "Module"):
             return None
-        found: dict[int, Parameter] = {}  # a tied one counts once
-        for module, path in module_paths.modules_in(model):
-            for name, each in vars(module).get("_parameters", {}).items():
-                if each is not None and id(each) not in found:
-                    shares = sharding.own_part(each), sharding.own_gradient(each)
-                    found[id(each)] = Parameter(
-                        f"{path}.{name}".lstrip("."), each, each.requires_grad, *shares
-                    )
-        return list(found.values())
+        return [
+            Parameter(name, each, each.requires_grad, sharding.own_part(each), sharding.own_gradient(each))
+            for name, each in module_paths.parameters_in(model)
+        ]
 
     def is_training(self) -> bool:
         return bool(sys.modules["torch"].is_grad_enabled())

@@ -110,17 +110,12 @@ class Models:
 
     def _of_fsdp2(self, modules: Iterator[Any]) -> Iterator[tuple[tuple[int, str], Any]]:
         """After a forward, a module may still hold the gathered weight in place of its shard."""
-        for module in modules:
-            if hasattr(type(module), "_get_fsdp_state"):
-                self.wrappers.add("FSDP2")
-                state = module._get_fsdp_state()
-                groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-                for each in (parameter for group in groups for parameter in group.fsdp_params):
-                    info = each._module_info
-                    owners = zip(
-                        [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
-                    )
-                    yield from (((id(owner), name), each.sharded_param) for owner, name in owners)
+        for group in chain.from_iterable(map(sharding.fsdp2_groups, modules)):
+            self.wrappers.add("FSDP2")
+            for each in group.fsdp_params:
+                info = each._module_info
+                owners = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names])
+                yield from (((id(owner), name), each.sharded_param) for owner, name in owners)
 
 
 def is_trained(model: Any) -> bool:

@@ -20,7 +20,7 @@ from rankdbg.job.integrations.torch.trace.forward import ForwardRecorder
 from rankdbg.job.integrations.torch.trace.models import Owners
 from rankdbg.job.integrations.torch.trace.outbox import Outbox
 from rankdbg.job.integrations.torch.trace.step import Step
-from rankdbg.job.integrations.torch.training import Listener, Training
+from rankdbg.job.integrations.torch.training import Listener, Training, nodes_behind
 from rankdbg.job.runtime.imports import when_imported
 from rankdbg.job.runtime.patching import Function, wrap
 
@@ -214,11 +214,5 @@ def _drops_out(module: Any) -> bool:
 
 def _has_kinks(losses: list[Any]) -> bool:
     """Also where the graph cannot be seen."""
-    waiting, seen = [each.grad_fn for each in losses if each.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if _KINKS.search(node.name()):
-                return True
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return not seen
+    names = {each.name() for each in nodes_behind(losses)}
+    return not names or any(map(_KINKS.search, names))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 from rankdbg.job.integrations.torch import groups, parallelism
@@ -125,9 +126,7 @@ def _is_shared(module: Any, attribute: str) -> bool:
 
 def _with_unique_names(replicas: list[Replica]) -> list[Replica]:
     """Two models may each have a `weight`. Of those that no optimizer orders, neither can be told apart."""
-    counts: dict[str, int] = {}
-    for each in replicas:
-        counts[each.name] = counts.get(each.name, 0) + 1
+    counts = Counter(each.name for each in replicas)
     return [
         each if counts[each.name] == 1 else each._replace(name=f"{each.name} (parameter {place})")
         for place, each in enumerate(replicas)

@@ -6,7 +6,7 @@ import sys
 from typing import Any, Dict, Iterable, Iterator, Sequence, Tuple, TypeVar
 
 from rankdbg.job.integrations.torch.raw import has_memory
-from rankdbg.job.integrations.torch.training import parameters_of, tensors_in
+from rankdbg.job.integrations.torch.training import nodes_behind, parameters_of, tensors_in
 
 T = TypeVar("T")
 # By a parameter's id, its gradient's id and version. Autograd and nearly all else that writes changes these.
@@ -66,13 +66,4 @@ def read(excerpt: Any) -> list[float]:
 
 def leaves_of(tensors: Iterable[Any]) -> Iterator[Any]:
     """What a backward pass from these would give gradients to."""
-    waiting = [each.grad_fn for each in tensors if each.grad_fn is not None]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            yield node.variable
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                waiting.append(earlier)
+    return (each.variable for each in nodes_behind(tensors) if type(each).__name__ == "AccumulateGrad")

@@ -89,12 +89,7 @@ class Rule(Listener):
 
 
 def _names_in(model: Any) -> dict[int, str]:
-    return {
-        id(parameter): f"{path}.{name}".lstrip(".")
-        for module, path in module_paths.modules_in(model)
-        for name, parameter in module._parameters.items()
-        if parameter is not None
-    }
+    return {id(each): name for name, each in module_paths.parameters_in(model)}
 
 
 def _class_of(model: Any) -> str:
