@@ -18,7 +18,6 @@ _FEATURE = "Watching gradient clipping"
 @lru_cache(maxsize=None)
 def follow(training: Training) -> None:
     def on_torch(torch: ModuleType) -> None:
-        dynamo.never_compile(Training.tell.__code__)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             wrap(torch.nn.utils.clip_grad, name, clip)
             setattr(torch.nn.utils, name, getattr(torch.nn.utils.clip_grad, name))

@@ -25,6 +25,7 @@ class StepCounter:
         self.after_step: Callable[[Any], None] = lambda optimizer: None
         # Each hears the number of the step that begins. Where no optimizer steps, each backward ends one.
         self.at_boundaries: list[Callable[[int], None]] = []
+        self.has_an_optimizer = False
         self._backwards: int | None = 0  # None once an optimizer has stepped
         self._on_count: Callable[[int], None] = lambda step: None
         self._counts: dict[int, int] = {}  # for each optimizer
@@ -57,6 +58,7 @@ class StepCounter:
     def _on_new_optimizer(self, original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """One that is built midway, as for a second phase, goes on from the present step."""
         original(optimizer, *args, **kwargs)
+        self.has_an_optimizer = True
         if not dynamo.is_compiling():
             self._counts[id(optimizer)] = self.step
 

@@ -69,13 +69,12 @@ class Training:
         self.has_a_scaler = False
         self.is_in_backward = False
         self.backwards = 0
-        self.has_an_optimizer = False
         self._depths = _Depths()
 
     @property
     def step(self) -> int:
         """From 0. With no optimizer, each backward pass counts as one."""
-        return counter.step if self.has_an_optimizer else self.backwards
+        return counter.step if counter.has_an_optimizer else self.backwards
 
     def tell(self, moment: str, *arguments: Any) -> None:
         if graphs_in_capture:  # a check would spoil the capture, and no Python runs in a replay
@@ -99,15 +98,13 @@ class Training:
             when_imported(name, _FEATURE, lambda _: setattr(self, "has_a_scaler", True))
 
     def _on_torch(self, torch: ModuleType) -> None:
-        optimizers = sys.modules["torch.optim.optimizer"]
+        dynamo.never_trace(Training.tell)  # a compiled function may call backward
         counter.before_step = partial(self.tell, "before_step")
         counter.after_step = partial(self.tell, "after_step")
-        wrap(optimizers.Optimizer, "__init__", self._on_optimizer)
         wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._on_ddp)
         wrap(torch.amp.GradScaler, "__init__", self._on_scaler)
         wrap(torch.amp.GradScaler, "update", self._on_scaler_update)
         wrap(torch.autograd, "backward", self._backward)
-        dynamo.never_trace(Training.tell)  # a compiled function may call backward
         self._follow_modules(torch)
         dispatch.install()
         dispatch.add(self._on_collective, dispatch.CHECKING)
@@ -140,10 +137,6 @@ class Training:
 
         dynamo.compile_only_callees(call.__code__)  # else it would compile models that it leaves alone
         torch.nn.Module._call_impl = call
-
-    def _on_optimizer(self, original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self.has_an_optimizer = True
 
     def _on_ddp(self, original: Function, ddp: Any, *args: Any, **kwargs: Any) -> None:
         original(ddp, *args, **kwargs)

@@ -138,7 +138,7 @@ class Tracer(Listener):
         if (step := self._step_with_a_model()) is None:
             return
         is_zeros = any(each.startswith("ZeRO") for each in step.models.wrappers)
-        if not self._training.has_an_optimizer:
+        if not counter.has_an_optimizer:
             step.send_gradients(bool(self._has_kinks), are_given_now=True)
         elif step.backwards >= self._backwards_of_a_step and not (self._clips or is_zeros):
             step.note_gradients(is_final=False)

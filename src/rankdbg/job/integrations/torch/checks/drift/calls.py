@@ -40,9 +40,6 @@ class CallLog:
         ]
         for owner, name, kind in targets:
             wrap(owner, name, partial(self._on_call, kind), optional=True)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            wrap(torch.nn.utils.clip_grad, name, partial(self._on_call, "clip"))
-            setattr(torch.nn.utils, name, getattr(torch.nn.utils.clip_grad, name))
 
     def _on_call(self, kind: CallKind, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not dynamo.is_compiling():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankdbg.common.protocol.messages import Place
 from rankdbg.common.system.faults import guard
-from rankdbg.job.integrations.torch import raw
+from rankdbg.job.integrations.torch import clipping, raw
 from rankdbg.job.integrations.torch.checks.drift.calls import CallLog
 from rankdbg.job.integrations.torch.checks.drift.passes import Passes
 from rankdbg.job.integrations.torch.checks.drift.replicas import Replica, Replicas
@@ -96,6 +96,7 @@ class DriftCheck(Listener):
             _FEATURE,
             lambda module: wrap(module.Join, "__exit__", self._after_a_join),
         )
+        clipping.follow(training)
 
     def _on_ddp(self, original: Function, ddp: Any, *args: Any, **kwargs: Any) -> None:
         original(ddp, *args, **kwargs)
@@ -141,6 +142,9 @@ class DriftCheck(Listener):
     def before_backward(self, losses: list[Any]) -> None:
         if self._is_on:
             self._passes.before_backward()
+
+    def before_clipping(self, owner: Any, limit: Any) -> None:
+        self._log.note("clip")
 
     def after_scaled_step(self) -> None:
         self._passes.forget()

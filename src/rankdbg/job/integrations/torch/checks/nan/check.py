@@ -20,6 +20,7 @@ from rankdbg.job.integrations.torch.checks.nan.recorder import Recorder
 from rankdbg.job.integrations.torch.checks.nan.trail import Trail, address_of
 from rankdbg.job.integrations.torch.checks.reporting import Reporter, here
 from rankdbg.job.integrations.torch.raw import dtype_name
+from rankdbg.job.integrations.torch.steps import counter
 from rankdbg.job.integrations.torch.training import Listener, Training, parameters_of, tensors_in
 
 _MAX_RECEIVED = 4096
@@ -77,7 +78,7 @@ class NanCheck(Listener):
     def after_backward(self) -> None:
         self._recorder.end_a_pass()
         self._passes_since_sync += 1
-        if not self._training.has_an_optimizer or self._passes_since_sync >= _MAX_PASSES_BETWEEN_SYNCS:
+        if not counter.has_an_optimizer or self._passes_since_sync >= _MAX_PASSES_BETWEEN_SYNCS:
             self._sync([])
 
     def before_collective(self, call: dispatch.Call) -> None:

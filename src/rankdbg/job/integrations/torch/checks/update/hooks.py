@@ -18,7 +18,6 @@ OnOptimizer = Callable[[Any], None]
 
 def install(training: Training, on_optimizer: OnOptimizer, on_scheduler: OnOptimizer) -> None:
     def on_torch(torch: ModuleType) -> None:
-        dynamo.never_compile(Training.tell.__code__)
         wrap(torch.optim.Optimizer, "__init__", partial(_build_optimizer, on_optimizer))
         wrap(torch.optim.lr_scheduler.LRScheduler, "__init__", partial(_build_scheduler, on_scheduler))
         wrap(torch.optim.Optimizer, "zero_grad", clear)
