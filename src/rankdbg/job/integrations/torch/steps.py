@@ -21,15 +21,14 @@ _MOST_ACCUMULATED = 128
 
 class StepCounter:
     def __init__(self) -> None:
-        self.before_step: Callable[[Any], None] = lambda optimizer: None
-        self.after_step: Callable[[Any], None] = lambda optimizer: None
+        self.tell: Callable[[str, Any], None] = lambda moment, stepper: None  # as `Training.tell`
         # Each hears the number of the step that begins. Where no optimizer steps, each backward ends one.
         self.at_boundaries: list[Callable[[int], None]] = []
         self.has_an_optimizer = False
+        self.is_in_an_engine = False  # ZeRO steps its optimizer once for each group of parameters
         self._backwards: int | None = 0  # None once an optimizer has stepped
         self._on_count: Callable[[int], None] = lambda step: None
         self._counts: dict[int, int] = {}  # for each optimizer
-        self._is_in_an_engine = False  # ZeRO steps its optimizer once for each group of parameters
 
     @property
     def step(self) -> int:
@@ -64,20 +63,22 @@ class StepCounter:
 
     def _before(self, optimizer: Any, args: object, kwargs: object) -> None:
         if not dynamo.is_compiling() and _is_outermost(sys._getframe(1)):
-            self.before_step(optimizer)
+            self.tell("before_step", optimizer)
 
     def _after(self, optimizer: Any, args: object, kwargs: object) -> None:
         if not dynamo.is_compiling() and _is_outermost(sys._getframe(1)):
-            self.after_step(optimizer)
-            if not self._is_in_an_engine:
+            self.tell("after_step", optimizer)
+            if not self.is_in_an_engine:
                 self._count(optimizer)
 
     def _engines_step(self, original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        self._is_in_an_engine = True
+        self.tell("before_engines_step", engine)
+        self.is_in_an_engine = True
         try:
             result = original(engine, *args, **kwargs)
         finally:
-            self._is_in_an_engine = False
+            self.is_in_an_engine = False
+        self.tell("after_engines_step", engine)
         self._count(engine)
         return result
 

@@ -36,6 +36,11 @@ class Listener:
 
     def after_step(self, optimizer: Any) -> None: ...
 
+    def before_engines_step(self, engine: Any) -> None:
+        """DeepSpeed's, inside which its optimizer steps any number of times."""
+
+    def after_engines_step(self, engine: Any) -> None: ...
+
     def after_scaled_step(self) -> None:
         """Also where the scaler has skipped the step."""
 
@@ -99,8 +104,7 @@ class Training:
 
     def _on_torch(self, torch: ModuleType) -> None:
         dynamo.never_trace(Training.tell)  # a compiled function may call backward
-        counter.before_step = partial(self.tell, "before_step")
-        counter.after_step = partial(self.tell, "after_step")
+        counter.tell = self.tell
         wrap(torch.nn.parallel.DistributedDataParallel, "__init__", self._on_ddp)
         wrap(torch.amp.GradScaler, "__init__", self._on_scaler)
         wrap(torch.amp.GradScaler, "update", self._on_scaler_update)

@@ -22,7 +22,7 @@ from rankdbg.job.integrations.torch.trace.outbox import Outbox
 from rankdbg.job.integrations.torch.trace.step import Step
 from rankdbg.job.integrations.torch.training import Listener, Training, nodes_behind
 from rankdbg.job.runtime.imports import when_imported
-from rankdbg.job.runtime.patching import Function, wrap
+from rankdbg.job.runtime.patching import Function
 
 _FEATURE = "Tracing the training"
 _KINKS = re.compile(
@@ -43,13 +43,8 @@ class Tracer(Listener):
         self._told: set[str] | None = None
         self._has_kinks: bool | None = None
         self._backwards_of_a_step = 1
-        self._clips = self._is_in_an_engine = self._has_failed = False
+        self._clips = self._has_failed = False
         when_imported("torch", _FEATURE, self._on_torch)
-        when_imported(
-            "deepspeed.runtime.engine",
-            _FEATURE,
-            lambda module: wrap(module.DeepSpeedEngine, "_take_model_step", self._engines_step),
-        )
         clipping.follow(training)
 
     def _on_torch(self, torch: ModuleType) -> None:
@@ -64,12 +59,12 @@ class Tracer(Listener):
     def _follow_the_count(self) -> Step | None:
         """The step that is being traced, until its gradients are sent."""
         if (number := self._training.step) != self._number:
+            if (ending := self._ending_step) is not None:
+                ending.end()
             last, wanted = self._step, self._wanted()
-            if last is not None and last.has_sent_gradients and not last.has_ended:
-                last.end()
             self._number, self._step = number, None
             if wanted is not None and not self._has_failed and number in ranksets.parse(wanted["steps"]):
-                if last is not None or self._told is not None:
+                if self._told is not None:
                     self._told = last.told if last and last.has_ended and last.number == number - 1 else set()
                 self._outbox.begin_step(number)
                 self._step = Step(self._outbox, self._owners, self._is_watched, self._told)
@@ -84,6 +79,12 @@ class Tracer(Listener):
     def _open_step(self) -> Step | None:
         step = self._step
         return None if step is None or step.has_sent_gradients or self._has_failed else step
+
+    @property
+    def _ending_step(self) -> Step | None:
+        """Its gradients are sent, and its update is not."""
+        step = self._step
+        return step if step is not None and step.has_sent_gradients and not step.has_ended else None
 
     def _call_module(self, original: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = output = None
@@ -145,12 +146,12 @@ class Tracer(Listener):
 
     def before_clipping(self, owner: Any, limit: Any) -> None:
         step = self._step_with_a_model()
-        if step is not None and not step.is_final and not self._is_in_an_engine:
+        if step is not None and not step.is_final and not counter.is_in_an_engine:
             step.clipped_at = here()
             step.note_gradients(is_final=True)
 
     def before_step(self, optimizer: Any) -> None:
-        if self._step is None or self._step.has_ended or self._is_in_an_engine:
+        if self._step is None or self._step.has_ended or counter.is_in_an_engine:
             return
         self._step.note_optimizer(optimizer)  # also a second one, as a GAN has
         if (step := self._step_with_a_model()) is not None and counter.is_ended_by(optimizer):
@@ -165,30 +166,13 @@ class Tracer(Listener):
     def after_step(self, optimizer: Any) -> None:
         if self._step_with_a_model() is not None and counter.is_ended_by(optimizer):
             self.before_step(optimizer)  # backward has run in its closure, as in Lightning
-        step = self._step
-        is_ending = step and step.has_sent_gradients and not (step.has_ended or self._is_in_an_engine)
-        if step and is_ending and step.has_stepped_all:
+        if (step := self._ending_step) is not None and step.has_stepped_all and not counter.is_in_an_engine:
             step.end()
 
-    def _step_with_a_model(self) -> Step | None:
-        step = self._open_step
-        return step if step is not None and step.models.names else None
-
-    def _engines_step(self, original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        step = None if gate.is_guarded() else self._step_with_a_model()
-        if step is not None:
-            self._guarded(self._before_zeros_step, step, engine)
-        self._is_in_an_engine = True
-        try:
-            result = original(engine, *args, **kwargs)
-        finally:
-            self._is_in_an_engine = False
-        if step is not None:
-            self._guarded(step.end)
-        return result
-
-    def _before_zeros_step(self, step: Step, engine: Any) -> None:
+    def before_engines_step(self, engine: Any) -> None:
         """It unscales and clips inside its step, so what it gives to its optimizer is not seen."""
+        if (step := self._step_with_a_model()) is None:
+            return
         wrapper = engine.optimizer
         groups = next(filter(None, (vars(wrapper).get(f"{each}_groups") for each in ("bit16", "bf16"))), ())
         if hasattr(wrapper, "sub_group_to_group_id"):
@@ -199,12 +183,13 @@ class Tracer(Listener):
         step.note_gradients(is_final=True, scale=wrapper.loss_scale if engine.fp16_enabled() else 1.0)
         step.send_gradients(bool(self._has_kinks), are_given_now=False)
 
-    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
-        try:
-            if not self._has_failed:
-                action(*arguments)
-        except Exception as error:
-            self._fail(error)
+    def after_engines_step(self, engine: Any) -> None:
+        if (step := self._ending_step) is not None:
+            step.end()
+
+    def _step_with_a_model(self) -> Step | None:
+        step = self._open_step
+        return step if step is not None and step.models.names else None
 
 
 def _drops_out(module: Any) -> bool:
