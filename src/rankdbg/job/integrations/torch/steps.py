@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType, ModuleType
+from functools import partial
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable
 
 from rankdbg.common.protocol.history import STEP
@@ -19,9 +20,28 @@ _FEATURE = "Counting training steps"
 _MOST_ACCUMULATED = 128
 
 
+class _Closure:
+    """Stands in for the one that an optimizer is given."""
+
+    def __init__(self, closure: Function, then: Callable[[], None]) -> None:
+        self.__wrapped__, self._then = closure, then
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        loss = self.__wrapped__(*args, **kwargs)
+        if not dynamo.is_compiling():
+            self._then()
+        return loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+def _tell_nobody(moment: str, stepper: Any) -> None: ...
+
+
 class StepCounter:
     def __init__(self) -> None:
-        self.tell: Callable[[str, Any], None] = lambda moment, stepper: None  # as `Training.tell`
+        self.tell: Callable[[str, Any], None] = _tell_nobody  # as `Training.tell`
         # Each hears the number of the step that begins. Where no optimizer steps, each backward ends one.
         self.at_boundaries: list[Callable[[int], None]] = []
         self.has_an_optimizer = False
@@ -29,6 +49,7 @@ class StepCounter:
         self._backwards: int | None = 0  # None once an optimizer has stepped
         self._on_count: Callable[[int], None] = lambda step: None
         self._counts: dict[int, int] = {}  # for each optimizer
+        self._awaiting_gradients: set[int] = set()  # optimizers whose step has begun
 
     @property
     def step(self) -> int:
@@ -61,12 +82,28 @@ class StepCounter:
         if not dynamo.is_compiling():
             self._counts[id(optimizer)] = self.step
 
-    def _before(self, optimizer: Any, args: object, kwargs: object) -> None:
-        if not dynamo.is_compiling() and _is_outermost(sys._getframe(1)):
-            self.tell("before_step", optimizer)
+    def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Returns the step's new arguments, if any. A closure may run backward, as Lightning's does."""
+        if dynamo.is_compiling() or self.tell is _tell_nobody or not _is_outermost(sys._getframe(1)):
+            return None
+        self.tell("before_step", optimizer)
+        self._awaiting_gradients.add(id(optimizer))
+        then = partial(self._before_update, optimizer)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": _Closure(kwargs["closure"], then)}
+        if isinstance(args[-1], (FunctionType, MethodType, partial)):  # not any callable, such as a model
+            return (*args[:-1], _Closure(args[-1], then)), kwargs
+        then()
+        return None
+
+    def _before_update(self, optimizer: Any) -> None:
+        if id(optimizer) in self._awaiting_gradients:
+            self._awaiting_gradients.discard(id(optimizer))
+            self.tell("before_update", optimizer)
 
     def _after(self, optimizer: Any, args: object, kwargs: object) -> None:
         if not dynamo.is_compiling() and _is_outermost(sys._getframe(1)):
+            self._before_update(optimizer)  # if it has never called its closure
             self.tell("after_step", optimizer)
             if not self.is_in_an_engine:
                 self._count(optimizer)

@@ -32,7 +32,11 @@ class Listener:
 
     def before_collective(self, call: dispatch.Call) -> None: ...
 
-    def before_step(self, optimizer: Any) -> None: ...
+    def before_step(self, optimizer: Any) -> None:
+        """Backward may have yet to run, in the optimizer's closure."""
+
+    def before_update(self, optimizer: Any) -> None:
+        """Once in each step, when its gradients are there: after the first call of any closure."""
 
     def after_step(self, optimizer: Any) -> None: ...
 

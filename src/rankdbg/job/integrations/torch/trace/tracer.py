@@ -89,7 +89,9 @@ class Tracer(Listener):
     def _call_module(self, original: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = output = None
         try:
-            call = None if gate.is_guarded() else self._forward.enter(module, args, kwargs)
+            # A pass after the gradients, as LBFGS makes, is a part of the update.
+            if self._open_step is not None and not gate.is_guarded():
+                call = self._forward.enter(module, args, kwargs)
         except Exception as error:
             self._fail(error)
         try:
@@ -150,7 +152,7 @@ class Tracer(Listener):
             step.clipped_at = here()
             step.note_gradients(is_final=True)
 
-    def before_step(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any) -> None:
         if self._step is None or self._step.has_ended or counter.is_in_an_engine:
             return
         self._step.note_optimizer(optimizer)  # also a second one, as a GAN has
@@ -164,8 +166,6 @@ class Tracer(Listener):
             step.note_a_skip()
 
     def after_step(self, optimizer: Any) -> None:
-        if self._step_with_a_model() is not None and counter.is_ended_by(optimizer):
-            self.before_step(optimizer)  # backward has run in its closure, as in Lightning
         if (step := self._ending_step) is not None and step.has_stepped_all and not counter.is_in_an_engine:
             step.end()
 

@@ -41,7 +41,6 @@ class _Watched:
         self.layout: ParameterLayout | None = None  # as the hub knows it
         self.searched_for: object = None
         self.most_parameters = self.size = 0
-        self.backwards = 0  # when its step began
         self.past_rates: list[list[float]] = []
         self.unreduced_steps: list[int] = []
         self.around_ddp: Place | None = None
@@ -175,11 +174,14 @@ class DriftCheck(Listener):
             if isinstance(rate, (int, float)):  # to read a tensor would wait for its device
                 rates.append(rate)
         watched.past_rates.append(rates)
-        watched.backwards = self._training.backwards
         if (watched.is_due or count > watched.most_parameters) and has_peers():
             watched.most_parameters = max(count, watched.most_parameters)
             self._search(watched, optimizer)
             watched.evidence = self._gather(watched, optimizer)
+
+    def before_update(self, optimizer: Any) -> None:
+        if (watched := self._watched.get(optimizer)) is not None and watched.evidence is not None:
+            watched.evidence["gradients"] = _gradients_of(watched.parameters())
 
     def after_step(self, optimizer: Any) -> None:
         watched = self._watched.get(optimizer)
@@ -219,7 +221,7 @@ class DriftCheck(Listener):
         parameters = watched.parameters()
         return {
             "before": [_checksum(each, is_whole=each.requires_grad) for each in parameters],
-            "gradients": _gradients_of(parameters),
+            "gradients": [],
             "reduced": [],
             "states": [_state_of(optimizer.state.get(each)) for each in parameters],
             "hyperparameters": list(map(_hyperparameters_of, optimizer.param_groups)),
@@ -231,11 +233,7 @@ class DriftCheck(Listener):
         }
 
     def _complete(self, watched: _Watched, evidence: StepEvidence) -> None:
-        """After the step. Given a closure, as by Lightning, it runs forward and backward itself."""
-        parameters = watched.parameters()
-        if self._training.backwards != watched.backwards:
-            evidence["gradients"] = _gradients_of(parameters)
-        evidence["reduced"] = [self._reduced.get(id(each)) for each in parameters]
+        evidence["reduced"] = [self._reduced.get(id(each)) for each in watched.parameters()]
         evidence["reductions"] = self._traffic.reductions - watched.sampled_reductions
         evidence["calls"] = dict(self._log.calls)
         if watched.last_pass is not None:

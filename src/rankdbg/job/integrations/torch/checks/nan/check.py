@@ -108,6 +108,8 @@ class NanCheck(Listener):
         self._recorder.operations.switch(False)
         if self._is_loop_the_users is None:  # a framework makes both calls under one line of the user's
             self._is_loop_the_users = self._backward_called_at not in (None, here())
+
+    def before_update(self, optimizer: Any) -> None:
         # A scaler would not have let the step happen, unless a fused optimizer is to skip it.
         is_scaled = getattr(optimizer, "found_inf", None) is not None
         self._sync([] if self._has_checked_gradients or is_scaled else parameters_of(optimizer))
