@@ -166,6 +166,8 @@ class Tracer(Listener):
             step.note_a_skip()
 
     def after_step(self, optimizer: Any) -> None:
+        if self._step_with_a_model() is not None and counter.is_ended_by(optimizer):
+            self.before_update(optimizer)  # it has run backward itself, with no closure
         if (step := self._ending_step) is not None and step.has_stepped_all and not counter.is_in_an_engine:
             step.end()
 
