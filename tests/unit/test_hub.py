@@ -16,7 +16,7 @@ from rankdbg.errors import RankdbgError
 from rankdbg.hub.core.options import Options
 from rankdbg.hub.core.readings import Reading, Sample
 from rankdbg.hub.server.calls import CallServer
-from rankdbg.hub.server.collector import Collector
+from rankdbg.hub.server.collector import Collector, add_sources
 from rankdbg.hub.server.hub import Identity, build_hub
 from rankdbg.hub.server.requests import NO_ANSWER
 from support.simulation import place
@@ -198,3 +198,14 @@ async def test_a_client_that_leaves_before_its_calls_are_answered_leaves_nothing
     await job.settle()
     session = job.hub.session
     assert (session.has_client, session.options.just_my_code, session.breakpoints.all()) == (False, True, [])
+
+
+def test_a_secret_where_a_long_line_is_cut_does_not_reach_the_report():
+    snapshot = {"cohorts": [], "sources": {}}
+
+    async def read(file):
+        return f"a\nb\n{' ' * 285}hf_{'x' * 30}{' ' * 50}\nd\ne\nf"
+
+    asyncio.run(add_sources(snapshot, read, [{"file": "/job.py", "line": 4}]))
+    cut = f"{' ' * 285}<secret>{' ' * 7}"
+    assert snapshot["sources"] == {"/job.py": {"2": "b", "3": cut, "4": "d", "5": "e", "6": "f"}}

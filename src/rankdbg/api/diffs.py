@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shlex
 from pathlib import Path
 
 from rankdbg.analysis.diff.comparison import Comparison
 from rankdbg.analysis.diff.runs import Run
 from rankdbg.common.domain import libraries
-from rankdbg.common.formats import redaction
 from rankdbg.common.formats.snapshots import FORMAT, Finding, Report, Snapshot
 from rankdbg.common.protocol import trace
 from rankdbg.hub.server import sources
-from rankdbg.report import traces
-
-_LINES_AROUND = 2
+from rankdbg.report import excerpts, traces
 
 
 def compare(first: str, second: str, measures_all: bool = False) -> Report:
@@ -54,9 +50,6 @@ def _sources_for(findings: list[Finding], run: Run) -> dict[str, dict[str, str]]
         with contextlib.suppress(OSError):
             data = file.read_bytes() if file.suffix == ".py" and file.is_file() else b""
             if libraries.is_library(place["file"]) or trace.digest(data) in run.facts["source"].values():
-                found.setdefault(place["file"], {}).update(
-                    (str(number), redaction.scrub(text, os.environ))
-                    for number, text in enumerate(sources.decode(data).split("\n"), 1)
-                    if abs(number - place["line"]) <= _LINES_AROUND
-                )
+                lines = excerpts.around([place["line"]], sources.decode(data))
+                found.setdefault(place["file"], {}).update(lines)
     return found

@@ -35,10 +35,10 @@ from rankdbg.hub.core.session import Session
 from rankdbg.hub.server.blockers import Blockers
 from rankdbg.hub.server.requests import Requests, Response
 from rankdbg.hub.server.unresponsive import Unresponsive
+from rankdbg.report import excerpts
 
 _ANSWER_SECONDS = 1.5
 _OPS_IN_ALL = 16384
-_LINES_AROUND = 2
 _MAX_FILES = 100
 _MAX_NATIVE_STACKS, _MAX_NATIVE_FRAMES = 8, 12
 _ORDERS_OF_ENDING = 64
@@ -285,20 +285,12 @@ async def add_sources(
         part["stack"] for each in snapshot["cohorts"] for part in (each, *each["threads"], *each["workers"])
     ]
     for place in (*more, *(frame for stack in stacks for frame in users_frames(stack))):
-        wanted.setdefault(place["file"], set()).update(
-            range(place["line"] - _LINES_AROUND, place["line"] + _LINES_AROUND + 1)
-        )
+        wanted.setdefault(place["file"], set()).add(place["line"])
     passed = branches.lines_to_look_up(snapshot)
     for file in list({**wanted, **passed})[:_MAX_FILES]:
         with contextlib.suppress(RankdbgError):
-            text, numbers = await read(file), wanted.get(file, set())
+            text = await read(file)
             if decided := branches.find(text, passed.get(file, ())):
                 snapshot.setdefault("branches", {})[file] = decided
-            lines = enumerate(text.split("\n"), 1)
-            found = {
-                str(number): redaction.scrub(line[:300], os.environ)
-                for number, line in lines
-                if number in numbers
-            }
             if file in wanted:
-                snapshot["sources"].setdefault(file, {}).update(found)
+                snapshot["sources"].setdefault(file, {}).update(excerpts.around(wanted[file], text))
