@@ -63,8 +63,8 @@ class CallServer:
         self._on(calls.NARROW)(lambda ranks: session.selection.narrow(ranksets.parse_or_all(ranks)))
         self._on(calls.SOURCE)(hub.files.source)
         self._on(calls.RUNNING_SOURCE)(lambda params: hub.files.running_source(**params))
-        self._on(calls.RELOAD)(lambda _: self._advancing(mending.reload()))
-        self._on(calls.RETRY)(lambda stops: self._advancing(mending.retry(stops)))
+        self._on(calls.RELOAD)(lambda _: mending.reload())
+        self._on(calls.RETRY)(mending.retry)
         self._on(calls.JOBS_PATH)(hub.files.jobs_path)
         self._on(calls.USERS_PATH)(hub.files.users_path)
         self._on(calls.BREAKPOINTS)(lambda _: self._breakpoints())
@@ -114,7 +114,11 @@ class CallServer:
                 raise calls.other_release(__version__)
             result = self._handlers[method](message["params"])
             self._hub.control.advance()  # its events go out before its reply
-            result = await result if inspect.isawaitable(result) else result
+            if inspect.isawaitable(result):
+                try:
+                    result = await result
+                finally:
+                    self._hub.control.advance()
             self._link.send({"id": message["id"], "result": result})
             return
         except RankdbgError as refusal:
@@ -125,12 +129,6 @@ class CallServer:
         self._link.send(
             {"id": message["id"], "error": error.as_failure() if self._speaks_our_protocol else str(error)}
         )
-
-    async def _advancing(self, work: Awaitable[R]) -> R:
-        try:
-            return await work
-        finally:
-            self._hub.control.advance()
 
     def _hello(self, theirs: calls.Versions) -> calls.Versions:
         self._speaks_our_protocol = theirs["protocol"] == calls.PROTOCOL
@@ -149,9 +147,7 @@ class CallServer:
         return [{"spec": point.spec, "hits": point.hits} for point in points if not point.is_spent]
 
     async def _add_breakpoint(self, spec: BreakpointSpec) -> BreakpointSpec:
-        spec = self._session.breakpoints.add(await self._hub.files.complete(spec), self._number)
-        self._hub.control.advance()
-        return spec
+        return self._session.breakpoints.add(await self._hub.files.complete(spec), self._number)
 
     def _change_breakpoint(self, changes: BreakpointSpec) -> BreakpointSpec:
         sources.check_conditions(changes)
