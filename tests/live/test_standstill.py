@@ -96,6 +96,22 @@ def test_why_repeats_the_verdict_once_the_job_is_paused(box, job):
     assert "Delete it" in " ".join(terminal.command("why").split())
 
 
+POLLING = """
+import time, torch.distributed as dist
+dist.init_process_group("gloo")
+while dist.get_rank() == 1:
+    time.sleep(0.1)
+dist.barrier()
+"""
+
+
+@pytest.mark.torch
+def test_why_repeats_the_verdict_on_a_rank_that_the_pause_has_stopped_in_its_polling_loop(box):
+    terminal = Terminal(box, "run", "--hang-after=2", *plain_ranks(2, box.write(POLLING)))
+    terminal.wait_for_prompt("1")
+    assert "hang: Rank 1" in terminal.command("why")
+
+
 @pytest.mark.torch
 def test_a_rank_that_holds_a_lock_in_a_barrier_is_the_culprit(box):
     job = box.copy("torch_errors.py")

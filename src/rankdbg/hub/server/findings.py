@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from rankdbg.analysis import standstill
+from rankdbg.analysis import paused_hangs, standstill
 from rankdbg.analysis.crashes import job_to_ask_about
 from rankdbg.analysis.diagnosis import diagnose, with_its_task
 from rankdbg.analysis.findings import Note
@@ -72,7 +72,7 @@ class Findings:
         self._failed_helpers: deque[Snapshot] = deque(maxlen=_MAX_FINDINGS)
         self._ended_worlds: list[tuple[set[Process], Snapshot]] = []  # for `why`
         self._notes_of_checks: list[Note] = []
-        self._standstill = -1, self._report  # the latest unasked look, and the session's epoch then
+        self._announced = -1, self._report  # the latest unasked look, and the session's epoch then
         self._is_over = False
         self._glanced_at = -_SECONDS_BETWEEN_GLANCES
 
@@ -209,7 +209,7 @@ class Findings:
             case Announce(report, notes, pauses):
                 for note in notes:
                     self._events.note_once(note)
-                self._standstill = self._session.epoch, report
+                self._announced = self._session.epoch, report
                 if (news := await self._keep(report)) and pauses:
                     self._session.stop_for_a_finding(news[0]["ranks"])
                     self._control.advance()
@@ -226,7 +226,7 @@ class Findings:
             await self._look(_SECONDS_OF_A_GLANCE if is_large else _SECONDS_OF_A_LOOK)
         )
         if not report["findings"] and self._has_not_moved_since_a_hang(report):
-            report = {**self._standstill[1], "findings": self._standstill[1]["findings"].copy()}
+            report = {**self._announced[1], "findings": self._announced[1]["findings"].copy()}
         for _, snapshot in self._listed_ended_worlds():
             ended = await self._diagnose(snapshot)
             if report["findings"]:
@@ -244,10 +244,12 @@ class Findings:
 
     def _has_not_moved_since_a_hang(self, now: Report) -> bool:
         """A short look blames nobody for a wait on a file, and a pause may have stopped the ranks."""
-        epoch, then = self._standstill
+        epoch, then = self._announced
         if epoch != self._session.epoch or not (then["findings"] and then["snapshot"] and now["snapshot"]):
             return False
-        return standstill.still_holds(then["snapshot"], now["snapshot"])
+        before, after = then["snapshot"], now["snapshot"]
+        culprits = {rank for each in then["findings"] for rank in each["ranks"]}
+        return standstill.still_holds(before, after) or paused_hangs.still_holds(before, after, culprits)
 
     async def add(self, finding: Finding) -> None:
         """One that a check has made."""
