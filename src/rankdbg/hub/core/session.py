@@ -244,9 +244,12 @@ class Session:
             self.selection.culprits = culprits
             self.pause()
 
-    def step(self, order: StepOrder) -> None:
+    def check_stopped(self) -> None:
         if self.phase is not Phase.STOPPED:
             raise RefusedError("The job is running.", "Pause it first.")
+
+    def step(self, order: StepOrder) -> None:
+        self.check_stopped()
         group = self.selection.group()
         if not group:
             raise RefusedError("No rank in the group is alive.", "Choose one with `rank N`, or `continue`.")

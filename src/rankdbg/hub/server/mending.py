@@ -14,7 +14,7 @@ from rankdbg.common.protocol.edits import Edit, RetryPoint
 from rankdbg.common.protocol.requests import R
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.hub.core.model import RefusedError, Role, Thread
-from rankdbg.hub.core.session import Phase, Session
+from rankdbg.hub.core.session import Session
 from rankdbg.hub.server.files import Files
 from rankdbg.hub.server.requests import Requests, Response
 
@@ -28,7 +28,7 @@ class Mending:
 
     async def reload(self) -> list[ReloadedGroup]:
         """Nothing, if no file was edited."""
-        self._check_stopped()
+        self._session.check_stopped()
         if not (edits := await self._files.revisions.edits()):
             return []
         processes = self._session.table.processes.values()
@@ -36,7 +36,7 @@ class Mending:
         query = requests.PREPARE_RELOAD({"edits": edits})
         prepared = await self._asker.ask(threads, query, _SECONDS_FOR_NEW_IMPORTS)
         _raise_for(prepared, "Nothing was reloaded")
-        self._check_stopped()
+        self._session.check_stopped()
         committed = await self._asker.ask(threads, requests.COMMIT_RELOAD({}), _ANSWER_SECONDS)
         for edit in edits:
             await self._files.revisions.accept(edit)
@@ -52,7 +52,7 @@ class Mending:
 
     async def retry(self, stops: bool) -> Retried:
         """On all ranks that are stopped in the same function as the one in focus."""
-        self._check_stopped()
+        self._session.check_stopped()
         selection = self._session.selection
         chosen = (each for each in selection.threads() if each.stop is not None)
         narrowed = selection.narrowed
@@ -76,10 +76,6 @@ class Mending:
         ranks = sorted({each.process.rank or 0 for each in points})
         self._note(message := retries.describe(ranks, list(points.values())))
         return {"ranks": ranks, "function": function, "message": message}
-
-    def _check_stopped(self) -> None:
-        if self._session.phase is not Phase.STOPPED:
-            raise RefusedError("The job is running.", "Pause it first.")
 
     def _check_pairing(self, points: dict[Thread, RetryPoint]) -> None:
         for world in {each.process.world for each in points}:

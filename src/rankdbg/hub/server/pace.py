@@ -87,7 +87,6 @@ class PaceWatch:
             answers = [await self._look(ranks, was_asked=True) for ranks in self._worlds()]
         finally:
             options.timers -= 1
-            self._advance()
         timed = [each for each in answers if each["pace"]["steps"]]
         if timed and not self._told:
             self._findings.measures.set_pace(max(timed, key=lambda each: len(each["findings"]))["pace"])
