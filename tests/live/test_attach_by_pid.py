@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from rankdbg.api import sync
+from rankdbg.errors import UsageError
 from support.edits import saving
 from support.sandbox import PATIENCE, lines_of, places, plain_ranks, require, values
 from support.terminal import Terminal
@@ -179,6 +180,20 @@ def test_where_native_shows_c_between_the_frames_of_python(box):
     (where,) = box.rankdbg("attach", "--gather=0", "--json", "-x", "where native").answers
     names = [each["function"] for each in where["groups"][0]["stack"]]
     assert names.index("sleep") < names.index("wait") < names.index("<module>")
+
+
+@pytest.mark.matrix
+def test_the_api_neither_ends_such_a_job_nor_claims_to_know_its_status(box, inside_the_box, python):
+    job = box.spawn([python, box.write(SPINNING + "sys.exit(3)\n")])
+    job.stdout.wait_for("begun")
+    with sync.attach(pid=job.process.pid, timeout=PATIENCE) as attached:
+        with pytest.raises(UsageError, match="does not end it"):
+            attached.terminate(timeout=PATIENCE)
+        attached.pause(timeout=PATIENCE)
+        attached.evaluate("globals().update(is_over=True)")
+        attached.resume()
+        assert (attached.wait_for_stop(PATIENCE), attached.exit_status) == (None, None)
+    assert job.finish().status == 3
 
 
 def test_the_api_attaches_by_pid_and_leaves_the_job_running(box, inside_the_box, python):

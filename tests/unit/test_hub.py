@@ -130,6 +130,15 @@ async def test_a_message_that_the_hub_fails_on_costs_only_itself(job, tmp_path):
     assert "ProtocolError: a message is not valid JSON" in log
 
 
+@with_three_ranks
+async def test_a_fault_in_the_background_reaches_the_jobs_log(job, tmp_path):
+    job.hub.files.cells = None
+    job.say(0, {"type": "loaded", "files": ["/job.py"], "edited": []})
+    await job.settle()
+    await job.hub.files.revisions.edits()
+    assert "Reading the job's files failed" in (tmp_path / "rankdbg/logs/job.log").read_text()
+
+
 def frames(*lines):
     return [{**place(line), "library": False} for line in lines]
 

@@ -12,6 +12,7 @@ from rankdbg.common.domain.roots import Roots
 from rankdbg.common.protocol.messages import BreakpointSpec
 from rankdbg.common.protocol.relay import UnmountedFile
 from rankdbg.common.protocol.requests import ENTER_FOLDER, READ_FILE, REAL_PATHS, SEARCH_FILE
+from rankdbg.common.system.faults import Faults
 from rankdbg.common.system.tasks import BackgroundTasks
 from rankdbg.errors import RankdbgError, UsageError
 from rankdbg.hub.core.cells import Cells
@@ -26,16 +27,16 @@ _CONTAINER_SECONDS = 2.0
 class Files:
     """For a job that sees the same files as we do. A root is then about an editor on another machine."""
 
-    def __init__(self, router: Router, warn: Callable[[str], None]) -> None:
+    def __init__(self, router: Router, warn: Callable[[str], None], faults: Faults) -> None:
         self.roots = Roots()
         self.cells = Cells()
-        self.revisions = Revisions(self._copies_of)
+        self.revisions = Revisions(self._copies_of, faults)
         self.checked_against: dict[tuple[str, int], str] = {}  # the text that each breakpoint's line is of
         self._router = router
         self._warn = warn
         self._unmounted: dict[str, str] = {}  # texts that containers have sent, and that outlast them
         self._copied: set[str] = set()  # those of them that stand for a file of the user's
-        self._tasks = BackgroundTasks("Comparing a container's files")
+        self._tasks = BackgroundTasks("Comparing a container's files", faults)
         self.cwd = ""
         self._place = "here"
 
@@ -152,8 +153,8 @@ class Files:
 class RemoteFiles(Files):
     """For a job over ssh or in a container. Where no root says which files are the same, their names do."""
 
-    def __init__(self, router: Router, where: str, warn: Callable[[str], None]) -> None:
-        super().__init__(router, warn)
+    def __init__(self, router: Router, where: str, warn: Callable[[str], None], faults: Faults) -> None:
+        super().__init__(router, warn, faults)
         self._where = where
         self._place = f"on {where}"
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from rankdbg.common.protocol.messages import JobSummary
 from rankdbg.common.system.link import RelayLink
 from rankdbg.common.system.tasks import BackgroundTasks
+from rankdbg.errors import RankdbgError
 from rankdbg.hub.core import no_ranks
 from rankdbg.hub.core.allocations import Allocations
 from rankdbg.hub.core.breakpoints import target_of
@@ -38,7 +39,6 @@ from rankdbg.hub.server.unresponsive import Unresponsive
 Redial = Callable[[list[str]], Awaitable[RelayLink | None]]
 
 _ABORTED = 124
-_OWN_FAILURE = 125
 _REDIAL_SECONDS = 2.0
 
 
@@ -83,7 +83,8 @@ class Hub:
             self._dispatcher.on_link_lost()
             if not await self._reconnect(redial):
                 outcome = JobOutcome(
-                    _OWN_FAILURE, "The relay cannot be reached. The job runs on, without the debugger."
+                    RankdbgError.exit_status,
+                    "The relay cannot be reached. The job runs on, without the debugger.",
                 )
                 break
         if not outcome.error:
@@ -94,7 +95,8 @@ class Hub:
         self._dispatcher.on_job_over()
         if self.session.is_watched and self.session.table.ever_had_a_rank and not self.control.is_ending:
             self._point_out_unhit_breakpoints()
-        self.events.tell({"event": "exited", "code": outcome.status, "status": self.session.status()})
+        code = None if self.session.options.is_guest else outcome.status  # a guest sees only its stand-in's
+        self.events.tell({"event": "exited", "code": code, "status": self.session.status()})
         return outcome
 
     def why_no_rank_joined(self) -> str:
@@ -207,7 +209,9 @@ def build_hub(
     log = JobLog(identity.id, events.note_once)
     router = Router(link, log)
     files = (
-        Files(router, events.note_once) if remote is None else RemoteFiles(router, remote, events.note_once)
+        Files(router, events.note_once, log.faults)
+        if remote is None
+        else RemoteFiles(router, remote, events.note_once, log.faults)
     )
     requests = Requests(router.send_to_agents)
     control = Control(session, router, events, log.faults)
@@ -218,7 +222,9 @@ def build_hub(
     findings = Findings(
         session, allocations, sampler, collector, scenes, files.source, control, events, log.faults
     )
-    checks = CheckRunner(session, router.send_to_agents, findings.add, findings.add_note, control.advance)
+    checks = CheckRunner(
+        session, router.send_to_agents, findings.add, findings.add_note, control.advance, log.faults
+    )
     pace = PaceWatch(session, requests, findings, control.advance, log.faults)
     tracing = Tracing(session, router.send_to_agents, findings, events.note_once, control.advance, log.faults)
     dispatcher = Dispatcher(

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rankdbg.common.protocol.edits import Edit
+from rankdbg.common.system.faults import Faults
 from rankdbg.common.system.tasks import BackgroundTasks
 from rankdbg.errors import RankdbgError
 from rankdbg.hub.core.model import Process
@@ -25,10 +26,10 @@ class _History:
 
 
 class Revisions:
-    def __init__(self, read: Callable[[str], Awaitable[Copies]]) -> None:
+    def __init__(self, read: Callable[[str], Awaitable[Copies]], faults: Faults) -> None:
         self._read = read
         self._files: dict[str, _History | None] = {}
-        self._tasks = BackgroundTasks("Reading the job's files")
+        self._tasks = BackgroundTasks("Reading the job's files", faults)
 
     def on_loaded(self, files: list[str], edited: list[str], loader: Process | None) -> None:
         """A file is read again once its loader has ended, as at a restart."""
