@@ -12,11 +12,11 @@ from pathlib import Path
 from rankdbg.analysis.diagnosis import diagnose
 from rankdbg.common.formats.snapshots import cohort
 from rankdbg.common.protocol.history import BACKWARD, FORWARD, STEP, ZERO_GRAD
-from rankdbg.hub.server.collector import add_sources
 from rankdbg.job.agent import evidence
 from rankdbg.job.collectives.history import history
 from rankdbg.job.collectives.oplog import Op, oplog
 from rankdbg.job.runtime import threads
+from rankdbg.report.excerpts import add_sources
 from support.evidence import snapshot
 
 # Under this name, the functions below are a library's, as torch's are.

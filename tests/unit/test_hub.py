@@ -16,9 +16,10 @@ from rankdbg.errors import RankdbgError
 from rankdbg.hub.core.options import Options
 from rankdbg.hub.core.readings import Reading, Sample
 from rankdbg.hub.server.calls import CallServer
-from rankdbg.hub.server.collector import Collector, add_sources
+from rankdbg.hub.server.collector import Collector
 from rankdbg.hub.server.hub import Identity, build_hub
 from rankdbg.hub.server.requests import NO_ANSWER
+from rankdbg.report.excerpts import add_sources
 from support.simulation import place
 
 HELLO = {"type": "hello", "host": "gpu1", "pid": 1, "command": "job.py", "name": "", "launch": "1"}

@@ -29,7 +29,7 @@ RULES: list[Callable[[SnapshotIndex], Results]] = [
 
 def diagnose(snapshot: Snapshot) -> Report:
     results = [
-        each if isinstance(each, Note) else with_its_task(each, snapshot, world.of_rank)
+        each if isinstance(each, Note) else with_world_and_task(each, snapshot, world.of_rank)
         for world in SnapshotIndex(snapshot).by_world()
         for each in _first_results(world)
     ]
@@ -43,8 +43,8 @@ def diagnose(snapshot: Snapshot) -> Report:
     }
 
 
-def with_its_task(finding: Finding, snapshot: Snapshot, world: Iterable[int] = ()) -> Finding:
-    """In a Slurm array; and with its world's name. `world` serves for a finding that has no culprit."""
+def with_world_and_task(finding: Finding, snapshot: Snapshot, world: Iterable[int] = ()) -> Finding:
+    """The task is that of a Slurm array. `world` serves for a finding that has no culprit."""
     ranks = set(finding["ranks"] or world)
     names = [name for name, its in snapshot.get("names", {}).items() if ranks & ranksets.parse(its)]
     finding = {**finding, "world": names[0]} if len(names) == 1 else finding

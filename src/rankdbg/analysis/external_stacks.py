@@ -9,8 +9,8 @@ from rankdbg.analysis import movement
 from rankdbg.analysis.snapshot_index import top_of
 from rankdbg.common.domain import launchers, mpi_calls, ranksets
 from rankdbg.common.formats import redaction
-from rankdbg.common.formats.snapshots import Cohort, Helper, Snapshot, cohort, users_frames
-from rankdbg.common.protocol.messages import Claim, Frame, Wait
+from rankdbg.common.formats.snapshots import Cohort, Snapshot, cohort, users_frames
+from rankdbg.common.protocol.messages import Claim, Frame, NamedStack, Wait
 from rankdbg.common.protocol.survey import SurveyedProcess
 
 _LIMITS = (
@@ -136,7 +136,7 @@ def _cohort_of(process: SurveyedProcess, workers: list[SurveyedProcess]) -> Coho
     on_device = None if has_moved else _wait_for_the_device(process)
     is_moving = has_moved or movement.has_worked(*process["usage"], spins=on_device is not None)
     wait = None if has_moved else on_device or _wait_in(stack, process["source"], is_moving)
-    threads: list[Helper] = [
+    threads: list[NamedStack] = [
         {"name": each["name"], "stack": each["stack"]} for each in others if users_frames(each["stack"])
     ]
     return cohort(

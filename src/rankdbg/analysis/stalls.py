@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from rankdbg.analysis.snapshot_index import SnapshotIndex, telling_frames, top_of
 from rankdbg.common.domain import locks
-from rankdbg.common.formats.snapshots import Cohort, Helper, users_frames
+from rankdbg.common.formats.snapshots import Cohort, users_frames
 from rankdbg.common.protocol.blockers import Blocker
-from rankdbg.common.protocol.messages import Frame
+from rankdbg.common.protocol.messages import Frame, NamedStack
 
 _WAITS_FOR_RAY = re.compile(  # as FILE:FUNCTION
     r"/ray/(_private/worker\.py:(get|wait)$|_private/object_ref_generator\.py:|data/|dag/|experimental/|util/client/)"
@@ -60,7 +60,7 @@ def is_still(cohort: Cohort) -> bool:
     return cohort["state"] in ("running", "waiting") and not cohort["is_moving"]
 
 
-def stuck_workers(cohort: Cohort) -> list[Helper]:
+def stuck_workers(cohort: Cohort) -> list[NamedStack]:
     if not any(frame["function"] in ("_try_get_data", "_get_data") for frame in cohort["stack"]):
         return []
     # An idle one stands in its queue.
@@ -113,5 +113,5 @@ def _waits_for_ray(cohort: Cohort) -> bool:
     return cohort["wait"] is None and any(map(_WAITS_FOR_RAY.search, places))
 
 
-def _located(helpers: list[Helper]) -> list[HelperAt]:
+def _located(helpers: list[NamedStack]) -> list[HelperAt]:
     return [HelperAt(each["name"], top) for each in helpers if (top := top_of(each["stack"]))]

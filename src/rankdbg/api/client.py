@@ -68,7 +68,7 @@ def check_may_end(job: JobSummary) -> None:
 class Client:
     def __init__(self, link: Link[HubToClient, calls.CallMessage]) -> None:
         self.listeners: list[Callable[[Event], None]] = []
-        self.exit_status: int | None = None  # stays None if the hub was lost
+        self.exit_status: int | None = None  # stays None if the hub was lost, or is only a guest
         self.ended = asyncio.Event()
         self._link = link
         self._ids = count(1)

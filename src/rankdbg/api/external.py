@@ -18,11 +18,12 @@ from rankdbg.common.protocol.survey import SurveyedProcess
 from rankdbg.common.system.paths import Helper
 from rankdbg.common.system.processes import helper
 from rankdbg.errors import RankdbgError, UsageError
-from rankdbg.hub.server import collector, sources
+from rankdbg.hub.server import sources
 from rankdbg.node.command import tree
 from rankdbg.node.probes import survey
 from rankdbg.node.probes.external_stack import find_py_spy
 from rankdbg.node.slurm import slurm
+from rankdbg.report.excerpts import add_sources
 
 _NODES_AT_ONCE = 32
 
@@ -129,5 +130,5 @@ async def _diagnose(processes: list[SurveyedProcess], command: str, unseen: list
     async def read(file: str) -> str:
         return sources.read(file)
 
-    await collector.add_sources(snapshot, read)
+    await add_sources(snapshot, read)
     return diagnose(snapshot)

@@ -10,6 +10,7 @@ from statistics import median_low
 
 from rankdbg.analysis.findings import finding
 from rankdbg.analysis.pace import links, profiles
+from rankdbg.analysis.pace import wording as words
 from rankdbg.analysis.pace.lateness import (
     ALMOST_ALWAYS,
     LEAST_SHARE,
@@ -23,7 +24,6 @@ from rankdbg.analysis.pace.lateness import (
     worked,
 )
 from rankdbg.analysis.pace.profiles import Node
-from rankdbg.analysis.wording import pace as words
 from rankdbg.common.formats.snapshots import Cause, Finding, users_frames
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.common.protocol.pace import StepTime, Timings

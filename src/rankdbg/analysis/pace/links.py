@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from statistics import median_low
 
 from rankdbg.analysis.findings import finding
+from rankdbg.analysis.pace import wording as words
 from rankdbg.analysis.pace.lateness import LEAST_MICROSECONDS, LEAST_SHARE, Table
-from rankdbg.analysis.wording import pace as words
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats.snapshots import Finding
 from rankdbg.common.protocol.pace import Timings

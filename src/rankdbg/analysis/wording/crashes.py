@@ -9,9 +9,9 @@ from rankdbg.analysis.snapshot_index import top_of
 from rankdbg.analysis.wording import memory
 from rankdbg.analysis.wording.error_texts import first_line, in_one_line, shortened
 from rankdbg.analysis.wording.phrases import NO_MAJORITY, at, first_few, listed, spot, spot_in, subject, who
-from rankdbg.common.formats.snapshots import Cause, Ending, Helper
+from rankdbg.common.formats.snapshots import Cause, Ending
 from rankdbg.common.protocol.crashes import EarlierError, Peers, WorkerDeath, Writer
-from rankdbg.common.protocol.messages import Frame
+from rankdbg.common.protocol.messages import Frame, NamedStack
 
 _SIGNALS = {"SIGSEGV": "had a segmentation fault (SIGSEGV)", "SIGABRT": "aborted (SIGABRT)"}
 _MAX_NAMES = 8
@@ -62,7 +62,7 @@ def chain(errors: list[EarlierError]) -> list[str]:
     return sentences
 
 
-def dead_worker(worker: Helper, death: WorkerDeath | None) -> str:
+def dead_worker(worker: NamedStack, death: WorkerDeath | None) -> str:
     top = top_of(worker["stack"])
     if death is None:
         return f"Its {worker['name']} had crashed at {spot(top)}." if top else ""

@@ -58,7 +58,7 @@ class ChangedEvent(TypedDict):
 
 class ExitedEvent(TypedDict):
     event: Literal["exited"]
-    code: int | None  # None if the hub was lost
+    code: int | None  # None if the hub was lost, or rankdbg has not started the job
     status: Status
 
 

@@ -10,7 +10,7 @@ from rankdbg.common.protocol.checks import CheckName
 from rankdbg.common.protocol.crashes import ErrorDetails, LastSamples, Scene, WorkerDeath
 from rankdbg.common.protocol.history import History
 from rankdbg.common.protocol.memory import MemorySeries
-from rankdbg.common.protocol.messages import Frame, LoggedOp, Wait
+from rankdbg.common.protocol.messages import DeviceProgress, Frame, LoggedOp, NamedStack, Wait
 from rankdbg.common.protocol.pace import Pace
 
 FORMAT = 1
@@ -73,13 +73,6 @@ class Finding(_FindingDetails):
     where: list[Line]
 
 
-class Helper(TypedDict):
-    """Another thread of a rank, or a worker."""
-
-    name: str
-    stack: list[Frame]
-
-
 class _EndingDetails(ErrorDetails, LastSamples, total=False):
     scene: Scene
     worker: WorkerDeath  # of the first of its `workers`
@@ -97,18 +90,13 @@ class Ending(_EndingDetails):
     is_out_of_memory: bool
 
 
-class _DeviceEvidence(TypedDict, total=False):
-    started: dict[str, int]  # for the counts in `progress` of which the device has begun fewer
-    device: Literal["idle", "busy"]
-
-
 class _Circumstances(TypedDict, total=False):
     native: list[Frame]  # the innermost frames of C and C++, for a rank that stands still in those
     blocker: Blocker  # for ranks that stand still, and wait for no other rank
     history: History
 
 
-class Cohort(_Circumstances, _DeviceEvidence):
+class Cohort(_Circumstances, DeviceProgress):
     """Ranks that are alike in all of this."""
 
     ranks: str
@@ -119,8 +107,8 @@ class Cohort(_Circumstances, _DeviceEvidence):
     progress: dict[str, int]  # the calls that it has issued
     ops: list[LoggedOp]
     stack: list[Frame]  # innermost first
-    threads: list[Helper]
-    workers: list[Helper]
+    threads: list[NamedStack]
+    workers: list[NamedStack]
     ending: Ending | None
 
 

@@ -292,3 +292,15 @@ class ChunkDifference(TypedDict):
     index: List[int]
     theirs: str
     ours: str
+
+
+class NamedStack(TypedDict):
+    """Of another thread of a rank, or of a worker."""
+
+    name: str
+    stack: List[Frame]
+
+
+class DeviceProgress(TypedDict, total=False):
+    started: Dict[str, int]  # for the counts in `progress` of which the device has begun fewer
+    device: Literal["idle", "busy"]

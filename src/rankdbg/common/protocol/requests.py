@@ -10,10 +10,12 @@ from rankdbg.common.protocol.history import History
 from rankdbg.common.protocol.memory import Census, MemoryUse
 from rankdbg.common.protocol.messages import (
     ChunkDifference,
+    DeviceProgress,
     Fingerprint,
     Frame,
     Leaf,
     LoggedOp,
+    NamedStack,
     OpenedPart,
     Place,
     Value,
@@ -222,25 +224,15 @@ class EvidenceParams(TypedDict):
     ops: int  # how many of the latest
 
 
-class NamedStack(TypedDict):
-    name: str
-    stack: list[Frame]
-
-
 class ExternalStack(NamedStack):
     holds_gil: bool
-
-
-class _DeviceState(TypedDict, total=False):
-    started: dict[str, int]
-    device: Literal["idle", "busy"]
 
 
 class _Past(TypedDict, total=False):
     history: History
 
 
-class EvidenceRecord(_DeviceState, _Past):
+class EvidenceRecord(DeviceProgress, _Past):
     stack: list[Frame]
     threads: list[NamedStack]
     progress: dict[str, int]

@@ -14,7 +14,6 @@ from rankdbg.common.domain.collectives import parse_key
 from rankdbg.common.formats.snapshots import (
     Cohort,
     Ending,
-    Helper,
     How,
     cohort,
     frame_at,
@@ -23,7 +22,7 @@ from rankdbg.common.formats.snapshots import (
 )
 from rankdbg.common.protocol import agent
 from rankdbg.common.protocol.crashes import WorkerDeath
-from rankdbg.common.protocol.messages import Frame, LoggedOp
+from rankdbg.common.protocol.messages import Frame, LoggedOp, NamedStack
 from rankdbg.hub.core import labels
 from rankdbg.hub.core.model import Process, Role
 
@@ -42,7 +41,7 @@ _FAULTS_FRAME = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 class _EndedWorker(NamedTuple):
     owner: Process
     pid: int
-    worker: Helper
+    worker: NamedStack
     death: WorkerDeath
 
 
@@ -50,7 +49,7 @@ class ExitLog:
     def __init__(self) -> None:
         self.of_rank: dict[int, Cohort] = {}
         self._open: dict[str, tuple[Process, Cohort]] = {}  # until the relay has sent the post-mortem
-        self._crashed_workers: dict[int, list[Helper]] = {}
+        self._crashed_workers: dict[int, list[NamedStack]] = {}
         # Most end on purpose. One matters only if its rank's error names it.
         self._ended_workers: deque[_EndedWorker] = deque(maxlen=_MAX_ENDED_WORKERS)
         self._outlived: set[str] = set()  # processes that go on after their rank
@@ -257,7 +256,7 @@ def _ended_worker(process: Process, owner: Process, post_mortem: agent.PostMorte
         death["last_memory"] = post_mortem.get("last_memory", [])
     last_seen = [frame_at(place["file"], place["line"], place["function"])] if place else []
     inside = takewhile(lambda frame: frame["function"] != "_bootstrap", _stack_in(fault))
-    worker: Helper = {"name": process.name, "stack": list(inside) if fault else last_seen}
+    worker: NamedStack = {"name": process.name, "stack": list(inside) if fault else last_seen}
     return _EndedWorker(owner, process.pid, worker, death)
 
 

@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 import os
 import shlex
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
-from rankdbg.analysis import branches
 from rankdbg.common.domain import ranksets
 from rankdbg.common.domain.launchers import is_notebook
 from rankdbg.common.formats import redaction
 from rankdbg.common.formats.snapshots import (
     Cohort,
-    Helper,
     Launcher,
-    Line,
     Snapshot,
     cohort,
     may_have_failed_in_a_call,
     users_frames,
 )
 from rankdbg.common.protocol.blockers import Blocker
-from rankdbg.common.protocol.messages import Frame, LoggedOp, Wait
+from rankdbg.common.protocol.messages import Frame, LoggedOp, NamedStack, Wait
 from rankdbg.common.protocol.requests import ARGUMENTS, CRASH_BUFFER, EVIDENCE, EvidenceRecord, ExternalStack
-from rankdbg.errors import RankdbgError
 from rankdbg.hub.core.model import Process, Role
 from rankdbg.hub.core.readings import Reading, Readings
 from rankdbg.hub.core.session import Session
 from rankdbg.hub.server.blockers import Blockers
 from rankdbg.hub.server.requests import Requests, Response
 from rankdbg.hub.server.unresponsive import Unresponsive
-from rankdbg.report import excerpts
 
 _ANSWER_SECONDS = 1.5
 _OPS_IN_ALL = 16384
-_MAX_FILES = 100
 _MAX_NATIVE_STACKS, _MAX_NATIVE_FRAMES = 8, 12
 _ORDERS_OF_ENDING = 64
 
@@ -100,7 +93,7 @@ class Collector:
         seen = await self._look_at([*ranks, *workers], max(4, min(256, _OPS_IN_ALL // (len(ranks) or 1))))
         askable = [rank for rank in quiet if not (seen[rank].is_from_outside or rank.stops)]
         blockers = await self._blockers.of(askable, still, seconds)
-        helpers: dict[Process | None, list[Helper]] = {}
+        helpers: dict[Process | None, list[NamedStack]] = {}
         for worker in workers:
             helpers.setdefault(worker.owner, []).append(
                 {"name": worker.name, "stack": seen[worker].record["stack"]}
@@ -222,7 +215,7 @@ def _names_at_failure(exits: dict[int, Cohort]) -> dict[int, str]:
 
 
 def _state_of(
-    rank: Process, seen: _Seen, reading: Reading | None, workers: list[Helper], seconds: float
+    rank: Process, seen: _Seen, reading: Reading | None, workers: list[NamedStack], seconds: float
 ) -> Cohort:
     """What a live rank's evidence does not say."""
     latest = None if rank.wait is None or _has_left(rank.wait, seen) else rank.wait
@@ -274,23 +267,3 @@ def _from_outside(stacks: Response[list[ExternalStack]], ops: list[LoggedOp]) ->
         holds_gil,
         stacks.error["message"] if stacks.error else "",
     )
-
-
-async def add_sources(
-    snapshot: Snapshot, read: Callable[[str], Awaitable[str]], more: Iterable[Line] = ()
-) -> None:
-    """The lines around the user's frames, and their branches, so that a report needs no other file."""
-    wanted: dict[str, set[int]] = {}
-    stacks = [
-        part["stack"] for each in snapshot["cohorts"] for part in (each, *each["threads"], *each["workers"])
-    ]
-    for place in (*more, *(frame for stack in stacks for frame in users_frames(stack))):
-        wanted.setdefault(place["file"], set()).add(place["line"])
-    passed = branches.lines_to_look_up(snapshot)
-    for file in list({**wanted, **passed})[:_MAX_FILES]:
-        with contextlib.suppress(RankdbgError):
-            text = await read(file)
-            if decided := branches.find(text, passed.get(file, ())):
-                snapshot.setdefault("branches", {})[file] = decided
-            if file in wanted:
-                snapshot["sources"].setdefault(file, {}).update(excerpts.around(wanted[file], text))

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from rankdbg.analysis import paused_hangs, standstill
 from rankdbg.analysis.crashes import job_to_ask_about
-from rankdbg.analysis.diagnosis import diagnose, with_its_task
+from rankdbg.analysis.diagnosis import diagnose, with_world_and_task
 from rankdbg.analysis.findings import Note
 from rankdbg.common.formats.snapshots import FORMAT, Cohort, Finding, Report, Snapshot
 from rankdbg.common.protocol.agent import Ending, Left
@@ -23,11 +23,12 @@ from rankdbg.hub.core.hang_detector import Abort, Announce, Command, HangDetecto
 from rankdbg.hub.core.measures import LatestMeasures
 from rankdbg.hub.core.model import Process
 from rankdbg.hub.core.session import Session
-from rankdbg.hub.server.collector import Collector, add_sources
+from rankdbg.hub.server.collector import Collector
 from rankdbg.hub.server.control import Control
 from rankdbg.hub.server.events import Events
 from rankdbg.hub.server.sampler import Sampler
 from rankdbg.hub.server.scenes import Scenes
+from rankdbg.report.excerpts import add_sources
 
 _SECONDS_OF_A_LOOK = 1.0
 _SECONDS_OF_A_GLANCE = 0.4
@@ -254,7 +255,7 @@ class Findings:
     async def add(self, finding: Finding) -> None:
         """One that a check has made."""
         snapshot = self._collector.of_ended_job({})
-        await self._keep(_report_of([with_its_task(finding, snapshot)], snapshot))
+        await self._keep(_report_of([with_world_and_task(finding, snapshot)], snapshot))
 
     def add_note(self, note: Note) -> None:
         """One that a check has made."""

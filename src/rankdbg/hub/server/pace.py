@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from rankdbg.analysis.pace import overview, profiles
+from rankdbg.analysis.pace import wording as words
 from rankdbg.analysis.pace.causes import LEAST_STEPS, Inquiry
-from rankdbg.analysis.wording import pace as words
 from rankdbg.common.client.calls import Slowness, SlowParams
 from rankdbg.common.domain import ranksets
 from rankdbg.common.formats.snapshots import Finding

@@ -18,7 +18,8 @@ from rankdbg.job.runtime.frames import is_user, walk
 from rankdbg.job.runtime.live_frames import current_frames
 
 if TYPE_CHECKING:
-    from rankdbg.common.protocol.requests import Evidence, EvidenceRecord, NamedStack, Position
+    from rankdbg.common.protocol.messages import NamedStack
+    from rankdbg.common.protocol.requests import Evidence, EvidenceRecord, Position
 
 _MAX_FRAMES = 60
 _OUTERMOST_FRAMES = 20
