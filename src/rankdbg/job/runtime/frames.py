@@ -120,13 +120,14 @@ def innermost_user_frame(frame: FrameType | None) -> FrameType | None:
     return next((each for each in walk(frame) if not is_hidden(each.f_code.co_filename)), None)
 
 
+def place_in(code: CodeType, line: int | None = None) -> Place:
+    """With no line, where it is defined."""
+    line = line or code.co_firstlineno
+    return {"file": real_path(code.co_filename), "line": line, "function": code.co_name}
+
+
 def place_of(frame: FrameType, line: int | None = None) -> Place:
-    code = frame.f_code
-    return {
-        "file": real_path(code.co_filename),
-        "line": line or frame.f_lineno or code.co_firstlineno,
-        "function": code.co_name,
-    }
+    return place_in(frame.f_code, line or frame.f_lineno)
 
 
 def call_path(frame: FrameType) -> tuple[Place | None, tuple[object, ...]]:

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from rankdbg.job.engine import functions
-from rankdbg.job.runtime.frames import is_user, real_path
+from rankdbg.job.runtime.frames import is_user, place_in, real_path
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import Bindings, Definition
@@ -34,10 +34,7 @@ def bindings_of(dotted: str) -> Bindings:
     *qualifiers, name = dotted.split(".")
     members = None if codes or not qualifiers else functions.members_of(qualifiers[-1])
     return {
-        "places": [
-            {"file": real_path(each.co_filename), "line": each.co_firstlineno, "function": each.co_name}
-            for each in codes[:_MAX_PLACES]
-        ],
+        "places": [place_in(each) for each in codes[:_MAX_PLACES]],
         "similar": difflib.get_close_matches(name, members or []),
         "has_owner": members is not None,
     }

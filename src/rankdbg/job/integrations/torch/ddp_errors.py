@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from rankdbg.job.integrations.torch.module_paths import parameters_in
+from rankdbg.job.runtime.frames import traceback_of
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import WrappedModel
@@ -60,11 +61,11 @@ def _wrappers_in(error: BaseException) -> list[Any]:
     """The innermost one whose method has raised the error."""
     from rankdbg.job.engine import frame_locals
 
-    found, link = [], error.__traceback__
-    while link is not None:
-        if link.tb_frame.f_code.co_filename.endswith("/torch/nn/parallel/distributed.py"):
-            found.append(frame_locals.read(link.tb_frame).get("self"))
-        link = link.tb_next
+    found = [
+        frame_locals.read(link.tb_frame).get("self")
+        for link in traceback_of(error)
+        if link.tb_frame.f_code.co_filename.endswith("/torch/nn/parallel/distributed.py")
+    ]
     return [each for each in found if type(each) in _wrapper_classes()][-1:]
 
 

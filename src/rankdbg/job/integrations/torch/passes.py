@@ -19,7 +19,7 @@ from rankdbg.job.integrations.torch import dynamo
 from rankdbg.job.integrations.torch.ddp_errors import names_of_indices
 from rankdbg.job.integrations.torch.inputs import inputs
 from rankdbg.job.integrations.torch.steps import counter
-from rankdbg.job.runtime.frames import is_user, real_path
+from rankdbg.job.runtime.frames import is_user, place_in
 from rankdbg.job.runtime.imports import Callback, when_imported
 from rankdbg.job.runtime.patching import Function, wrap
 
@@ -149,7 +149,7 @@ def _function_run_by(ddp: Any) -> Place | None:
     code = getattr(inspect.unwrap(getattr(type(ddp.module), name, ddp.forward)), "__code__", None)
     if code is None or not is_user(code.co_filename):
         return None
-    return {"file": real_path(code.co_filename), "line": code.co_firstlineno, "function": code.co_name}
+    return place_in(code)
 
 
 def _unused_in(ddp: Any) -> list[str] | None:

@@ -15,7 +15,7 @@ from rankdbg.job.integrations.torch.trace import setup
 from rankdbg.job.integrations.torch.trace.passes import Call, Pass, tensors_by_key
 from rankdbg.job.integrations.torch.trace.projections import unseen
 from rankdbg.job.integrations.torch.trace.step import Step
-from rankdbg.job.runtime.frames import is_hidden, is_plumbing, place_of, real_path, walk
+from rankdbg.job.runtime.frames import is_hidden, is_plumbing, place_in, place_of, walk
 
 _ROWS_OF_A_STEP = 32
 _CALLS_OF_A_MODULE = 4  # in one pass
@@ -147,4 +147,4 @@ def _definition_of(module: Any) -> Place | None:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     if code is None or _IN_TORCH_NN in code.co_filename:
         return None
-    return {"file": real_path(code.co_filename), "line": code.co_firstlineno, "function": code.co_name}
+    return place_in(code)

@@ -13,7 +13,7 @@ from rankdbg.job.integrations.torch.checks.nan.births import Birth
 from rankdbg.job.integrations.torch.checks.nan.trail import Note, Seen, Trail, is_infinite
 from rankdbg.job.integrations.torch.raw import dtype_of
 from rankdbg.job.integrations.torch.training import Training
-from rankdbg.job.runtime.frames import is_user, real_path
+from rankdbg.job.runtime.frames import is_user, place_in
 
 _MAX_ARGUMENTS = 4
 _NAMES = {"__setitem__": "an assignment", "__getitem__": "indexing", "__rdiv__": "div", "__rpow__": "pow"}
@@ -128,7 +128,7 @@ class Origins:
         spoilt = [name for name, each in self._weights(note.module).items() if flaw_in([each])]
         forward = getattr(type(note.module).forward, "__code__", note.code)
         cause = f", whose {spoilt[0]} is not finite" if spoilt else ""
-        places.append(None if culprit and culprit.name else _place_in(forward, len(forward.co_code)))
+        places.append(None if culprit and culprit.name else _users_place_at(forward, len(forward.co_code)))
         return Origin(note.flaw, f"the output of {label}{cause}", places)
 
     def _is_early(self, note: Note) -> bool:
@@ -257,11 +257,11 @@ def _largest_among(weights: dict[str, Any]) -> str:
 
 
 def _place(note: Note) -> Place | None:
-    return _place_in(note.code, note.offset)
+    return _users_place_at(note.code, note.offset)
 
 
-def _place_in(code: CodeType, offset: int) -> Place | None:
+def _users_place_at(code: CodeType, offset: int) -> Place | None:
     lines = [line for start, line in dis.findlinestarts(code) if start <= offset and line]
     if not (lines and is_user(code.co_filename)):
         return None
-    return {"file": real_path(code.co_filename), "line": lines[-1], "function": code.co_name}
+    return place_in(code, lines[-1])
