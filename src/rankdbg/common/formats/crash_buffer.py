@@ -15,7 +15,6 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Callable, Sequence
 
 from rankdbg.common.domain.collectives import parse_key
-from rankdbg.common.protocol.history import blank_history
 from rankdbg.common.protocol.messages import LoggedOp, Place, Wait
 
 if TYPE_CHECKING:
@@ -138,6 +137,8 @@ def read(descriptor: int) -> CrashRecord:
 
 def _history_in(data: bytes) -> History | None:
     """The counts change at each pass, and the rest only when something has happened."""
+    from rankdbg.common.protocol.history import blank_history  # an idle agent does without
+
     counts, rest = (data[start:_SIZE].partition(b"\0")[0] for start in (_COUNTS_AT, _HISTORY_AT))
     try:
         history: History = json.loads(rest) if rest else blank_history()
