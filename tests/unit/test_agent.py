@@ -1,6 +1,7 @@
 """Parts of the agent that need no job."""
 
 import _thread
+import os
 import sys
 import threading
 import weakref
@@ -11,10 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankdbg.common.formats.crash_buffer import CrashBuffer
 from rankdbg.job.agent import evidence
 from rankdbg.job.agent.agent import Agent
 from rankdbg.job.collectives import activity
 from rankdbg.job.collectives.oplog import Op
+from rankdbg.job.runtime.descriptors import move_up
 from rankdbg.job.values.array import flat_views
 from rankdbg.job.values.interruptible import InterruptibleCall
 from rankdbg.job.values.variables import Child
@@ -120,3 +123,19 @@ def test_a_rank_in_a_counted_wait_does_not_seem_to_run_when_another_steps(monkey
     assert [rank.sample(waits, 0)["wait"] is not None for _ in range(2)] == [False, True]
     rank.begin_epoch()
     assert rank.sample(waits, 1)["wait"]["op"] == "all_reduce"
+
+
+def test_the_crash_buffer_closes_no_file_that_a_thread_of_the_job_opens_meanwhile():
+    buffer, jobs = CrashBuffer(), []
+
+    def move_up_while_the_job_runs(descriptor):
+        moved = move_up(descriptor)
+        jobs.append(os.open(os.devnull, os.O_RDONLY))
+        return moved
+
+    before = set(os.listdir("/proc/self/fd"))
+    buffer.open(move_up_while_the_job_runs)
+    assert os.readlink(f"/proc/self/fd/{jobs[0]}") == os.devnull
+    os.close(jobs[0])
+    os.close(buffer.descriptor)
+    assert set(os.listdir("/proc/self/fd")) <= before

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Callable, Sequence
 
 from rankdbg.common.domain.collectives import parse_key
 from rankdbg.common.protocol.messages import LoggedOp, Place, Wait
+from rankdbg.common.system import signal_errors
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.agent import CrashRecord
@@ -44,19 +45,18 @@ class CrashBuffer:
         self.descriptor = self._memory = None
         for folder in ("/dev/shm", "/tmp"):
             with contextlib.suppress(OSError):
-                lowest_free = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-                self._map(move_up(lowest_free), lowest_free)
+                self._map(move_up(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)))
                 return
 
-    def _map(self, descriptor: int, lowest_free: int) -> None:
+    def _map(self, descriptor: int) -> None:
         if os.write(descriptor, bytes(_SIZE)) < _SIZE:  # a hole would mean SIGBUS on a full disk
             raise OSError("the disk is full")
         self.descriptor, self._memory = descriptor, mmap.mmap(descriptor, _SIZE)
         # The mapping takes a descriptor that it does not need. If it were ever freed, it would close that
         # number, which is the job's by then. The collector does not look for cycles through code objects.
-        os.close(lowest_free)
         cycle: list[object] = [self._memory]
         cycle.append(read.__code__.replace(co_consts=(cycle,)))
+        _close_the_copy_of(descriptor)
 
     def see(self, place: Place | None) -> None:
         if place is not None and self._memory is not None:
@@ -93,6 +93,16 @@ class CrashBuffer:
         if self._memory is not None:
             row = _terminated(json.dumps(history, separators=(",", ":")), _HISTORY_BYTES)
             self._memory[_HISTORY_AT : _HISTORY_AT + len(row)] = row
+
+
+def _close_the_copy_of(descriptor: int) -> None:
+    """It is known by its file, and not by its number: the job's threads may open and close meanwhile."""
+    file = os.readlink(f"/proc/self/fd/{descriptor}")
+    for number in range(descriptor):
+        with signal_errors.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{number}") == file:
+                os.close(number)
+                return
 
 
 @lru_cache(maxsize=1024)

@@ -68,7 +68,9 @@ def run_in(pid: int, source: str) -> None:
             raise RankdbgError(
                 f"gdb cannot run code in process {pid}: {cause}.", f"A newer gdb may. {_HOW_TO_GET_GDB}"
             )
-    raise RankdbgError(f"Process {pid} is never at a point where it can be entered safely.")
+    raise RankdbgError(
+        f"In {_TRIES} tries, process {pid} was never at a point where it can be entered safely.", "Try again."
+    )
 
 
 def _gdb(pid: int, source: str) -> str:
