@@ -4,7 +4,9 @@ import pytest
 
 from rankdbg.analysis import timeline
 from rankdbg.analysis.diagnosis import diagnose
+from rankdbg.analysis.snapshot_index import SnapshotIndex
 from rankdbg.common.domain.collectives import parse_key, signature, transfer_key
+from rankdbg.report.view import grid
 from support.evidence import op, snapshot, verdict, wait, waiter
 
 
@@ -58,3 +60,22 @@ def test_a_send_and_its_recv_are_counted_apart_and_share_a_track():
     assert (send, parse_key(send).track, parse_key(recv).track) == ("0:0:4 send 1>2", *["0:0:4 1>2"] * 2)
     assert parse_key(parse_key(send).track).of_caller("recv") == recv
     assert parse_key("0:0:4").track == parse_key("0:0:4").of_caller("barrier") == "0:0:4"
+
+
+@pytest.mark.parametrize("is_moving", [False, True])
+def test_unlike_calls_from_before_an_attach_are_told_apart_with_no_log(is_moving):
+    def judged(theirs):
+        odd = waiter("2", wait(theirs, peers="0-2", line=20), is_moving=is_moving)
+        return verdict(diagnose(snapshot(waiter("0-1", wait(peers="0-2")), odd)))
+
+    assert judged("all_gather")[:2] == ("different-calls", [2])
+    assert judged("reduce_scatter_tensor")[0] == ("slow-call" if is_moving else "no-rank-missing")
+
+
+def test_the_grid_leaves_a_blank_only_for_a_call_that_a_rank_has_not_made():
+    calls = [op(seq=seq, finished=True) for seq in range(1, 5)]
+    index = SnapshotIndex(
+        snapshot(waiter("0", wait(seq=4), ops=calls), waiter("1", wait(seq=3), ops=calls[:3]))
+    )
+    rows = grid(index, set(), columns=2, rows=2).rows
+    assert [row.cells for row in rows] == [[calls[1]] * 2, [calls[2]] * 2, [calls[3], None]]

@@ -14,6 +14,8 @@ from rankdbg.common.domain.collectives import JAX_SHUTDOWN, TRANSFERS
 from rankdbg.common.formats.snapshots import Cause, Finding, Kind
 
 _MAX_NOTES = 3
+# Torch may record a call under the name of another of its family, as gloo does a reduce_scatter.
+_FAMILIES = (("all_gather",), ("all_reduce", "reduce", "barrier"), ("broadcast",), ("all_to_all",))
 _Describe = Callable[[SnapshotIndex, list[WaitGroup], Set[int]], list[str]]
 
 
@@ -92,11 +94,24 @@ def no_rank_missing(index: SnapshotIndex) -> Results:
         yield _after_an_end(index, ranks_in(ended), stay)
     elif len(groups) > 1 and not is_counted:
         yield _among(index, "different-calls", groups, words.different_calls)
+    elif sides := next(filter(None, (_unlike_calls_in(index, group) for group in groups)), None):
+        yield _among(index, "different-calls", sides, words.different_calls)
     elif is_counted and any(index.of_rank[rank]["is_moving"] for rank in index.graph.group_of):
         yield Note("slow-call", words.slow_call(index))
     else:
         has_tags = {group.wait["op"] for group in groups} == set(TRANSFERS)
         yield finding("hang", "no-rank-missing", [], words.no_rank_missing(index, has_tags), [])
+
+
+def _unlike_calls_in(index: SnapshotIndex, group: WaitGroup) -> list[WaitGroup]:
+    """Calls from before an attach are counted, but may be in no log. Empty if they may fit together."""
+    sides: dict[tuple[str, ...], WaitGroup] = {}
+    for ranks, cohort in index.cohorts_of(group.ranks):
+        wait = cohort["wait"] or group.wait
+        if (family := next((each for each in _FAMILIES if wait["op"].startswith(each)), None)) is None:
+            return []
+        sides.setdefault(family, WaitGroup(wait)).ranks.update(ranks)
+    return list(sides.values()) if len(sides) > 1 else []
 
 
 def _after_an_end(index: SnapshotIndex, ended: set[int], groups: list[WaitGroup]) -> Finding:

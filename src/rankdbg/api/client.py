@@ -31,7 +31,7 @@ from rankdbg.report import files
 R = TypeVar("R")
 T = TypeVar("T")
 
-_NO_FOCUS = ("No rank is in focus.", "Pause the job, or choose one with `rank N`.")
+_NO_FOCUS = ("No rank is in focus.", "Pause the job, or focus on one: at the prompt, with `rank N`.")
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,7 @@ class Job:
     ) -> list[RankGroup[str]]:
         """Run Python on the group, `level` frames up. Each value is the text that the prompt would show.
 
-        With `all_ranks`, each rank that is stopped or waiting runs it, in its own frame.
+        With `all_ranks`, each rank that is stopped or waiting runs it, `level` frames up its own stack.
         An exception is a group's `error`, and is not raised. A timeout interrupts the code.
         """
         with deadline(timeout, f"`{source}`"):

@@ -81,6 +81,11 @@ def stack_tree(index: SnapshotIndex, culprits: set[int]) -> stacktree.StackNode[
     )
 
 
+def _call_like(op: LoggedOp, index: SnapshotIndex, ranks: set[int]) -> LoggedOp | None:
+    log = index.of_rank[min(ranks)]["ops"] if op["track"] else []
+    return next((each for each in log if logged_position(each) == logged_position(op)), None)
+
+
 def grid(index: SnapshotIndex, culprits: set[int], columns: int, rows: int) -> Grid:
     marked = {each.position for each in mismatch.unfinished(index) or mismatch.finished_on_a_device(index)}
     alike: dict[str, tuple[set[int], list[LoggedOp]]] = {}
@@ -104,6 +109,8 @@ def grid(index: SnapshotIndex, culprits: set[int], columns: int, rows: int) -> G
     table = []
     for cells in timeline.align([ops for _, ops in shown]):
         op = next(filter(None, cells))
+        # A blank would say that a rank has skipped the call, where it has only made more since.
+        cells = [cell or _call_like(op, index, ranks) for cell, (ranks, _) in zip(cells, shown, strict=True)]
         table.append(GridRow(timeline.label_of(op), cells, logged_position(op) in marked))
     left_out = sum(len(ranks) for ranks, _ in everybody) - sum(len(ranks) for ranks, _ in shown)
     return Grid(
