@@ -62,7 +62,7 @@ def comparison(source: str, compared: Comparison) -> str:
         values(f"`{source}` is {'identical' if compared.is_identical else 'as follows'}:", compared.groups)
     ]
     lines += [
-        f"  {ranksets.describe_briefly(each.ranks)} {'differs' if len(each.ranks) == 1 else 'differ'} in {each.path or 'the value'}: {each.text}"
+        f"  {each.path or 'The value'} differs on {ranksets.describe_briefly(each.ranks)}: {each.text}"
         for each in compared.differences[:MOST_GROUPS]
     ]
     if compared.skipped:
