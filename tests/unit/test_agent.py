@@ -17,7 +17,7 @@ from rankdbg.job.agent import evidence
 from rankdbg.job.agent.agent import Agent
 from rankdbg.job.collectives import activity
 from rankdbg.job.collectives.oplog import Op
-from rankdbg.job.runtime.descriptors import move_up
+from rankdbg.job.runtime.descriptors import map_file, move_up
 from rankdbg.job.values.array import flat_views
 from rankdbg.job.values.interruptible import InterruptibleCall
 from rankdbg.job.values.variables import Child
@@ -134,7 +134,7 @@ def test_the_crash_buffer_closes_no_file_that_a_thread_of_the_job_opens_meanwhil
         return moved
 
     before = set(os.listdir("/proc/self/fd"))
-    buffer.open(move_up_while_the_job_runs)
+    buffer.open(move_up_while_the_job_runs, map_file)
     assert os.readlink(f"/proc/self/fd/{jobs[0]}") == os.devnull
     os.close(jobs[0])
     os.close(buffer.descriptor)

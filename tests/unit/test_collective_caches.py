@@ -4,7 +4,7 @@ import os
 
 from rankdbg.common.formats import crash_buffer
 from rankdbg.job.integrations.torch import groups
-from rankdbg.job.runtime.descriptors import move_up
+from rankdbg.job.runtime.descriptors import map_file, move_up
 
 
 class ProcessGroup:
@@ -27,7 +27,7 @@ def test_the_longest_timeout_follows_groups_that_come_change_and_go():
 
 def test_the_crash_buffer_tells_repeated_calls_apart_and_keeps_a_long_row_in_its_slot():
     buffer = crash_buffer.CrashBuffer()
-    buffer.open(move_up)
+    buffer.open(move_up, map_file)
     for seq in range(1, 41):
         place = {"file": "/job" + "s" * 600 * (seq % 2), "line": 7, "function": "main"}
         wait = {

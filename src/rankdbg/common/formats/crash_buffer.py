@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Callable, Sequence
 
 from rankdbg.common.domain.collectives import parse_key
 from rankdbg.common.protocol.messages import LoggedOp, Place, Wait
-from rankdbg.common.system import signal_errors
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.agent import CrashRecord
@@ -40,23 +39,15 @@ class CrashBuffer:
         self._memory: mmap.mmap | None = None
         self._count = 0
 
-    def open(self, move_up: Callable[[int], int]) -> None:
+    def open(self, move_up: Callable[[int], int], map_file: Callable[[int, int], mmap.mmap]) -> None:
         """Again after a fork. The parent's descriptor stays open, since faulthandler may still have it."""
         self.descriptor = self._memory = None
         for folder in ("/dev/shm", "/tmp"):
             with contextlib.suppress(OSError):
-                self._map(move_up(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)))
-                return
-
-    def _map(self, descriptor: int) -> None:
-        if os.write(descriptor, bytes(_SIZE)) < _SIZE:  # a hole would mean SIGBUS on a full disk
-            raise OSError("the disk is full")
-        self.descriptor, self._memory = descriptor, mmap.mmap(descriptor, _SIZE)
-        # The mapping takes a descriptor that it does not need. If it were ever freed, it would close that
-        # number, which is the job's by then. The collector does not look for cycles through code objects.
-        cycle: list[object] = [self._memory]
-        cycle.append(read.__code__.replace(co_consts=(cycle,)))
-        _close_the_copy_of(descriptor)
+                descriptor = move_up(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600))
+                if os.write(descriptor, bytes(_SIZE)) == _SIZE:  # a hole would mean SIGBUS on a full disk
+                    self.descriptor, self._memory = descriptor, map_file(descriptor, _SIZE)
+                    return
 
     def see(self, place: Place | None) -> None:
         if place is not None and self._memory is not None:
@@ -93,16 +84,6 @@ class CrashBuffer:
         if self._memory is not None:
             row = _terminated(json.dumps(history, separators=(",", ":")), _HISTORY_BYTES)
             self._memory[_HISTORY_AT : _HISTORY_AT + len(row)] = row
-
-
-def _close_the_copy_of(descriptor: int) -> None:
-    """It is known by its file, and not by its number: the job's threads may open and close meanwhile."""
-    file = os.readlink(f"/proc/self/fd/{descriptor}")
-    for number in range(descriptor):
-        with signal_errors.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{number}") == file:
-                os.close(number)
-                return
 
 
 @lru_cache(maxsize=1024)

@@ -16,7 +16,7 @@ from rankdbg.common.system.faults import guard
 from rankdbg.job.agent.agent import Agent
 from rankdbg.job.collectives.oplog import oplog
 from rankdbg.job.runtime import threads
-from rankdbg.job.runtime.descriptors import move_up
+from rankdbg.job.runtime.descriptors import map_file, move_up
 from rankdbg.job.runtime.frames import is_user, place_of, walk
 from rankdbg.job.runtime.patching import Function, wrap
 
@@ -56,7 +56,7 @@ class Endings:
         self._agent.hooks.tick.subscribe("Noting where a worker is", self._note_a_workers_place)
 
     def _open_crash_buffer(self) -> None:
-        crash_buffer.open(move_up)
+        crash_buffer.open(move_up, map_file)
         self._catch_faults()
 
     def _catch_faults(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
 
 from rankdbg.common.system import signal_errors
@@ -15,6 +16,28 @@ def move_up(descriptor: int) -> int:
         return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
     finally:
         os.close(descriptor)
+
+
+def map_file(descriptor: int, size: int) -> mmap.mmap:
+    """For good, and without the low descriptor that a mapping takes and does not need."""
+    memory = mmap.mmap(descriptor, size)
+    # If it were ever freed, it would close that number, which is the job's by then.
+    # The collector does not look for cycles through code objects.
+    cycle: list[object] = [memory]
+    cycle.append(map_file.__code__.replace(co_consts=(cycle,)))
+    with signal_errors.suppress(OSError):
+        _close_the_copy_of(descriptor)
+    return memory
+
+
+def _close_the_copy_of(descriptor: int) -> None:
+    """It is known by its file, and not by its number: the job's threads may open and close meanwhile."""
+    file = os.readlink(f"/proc/self/fd/{descriptor}")
+    for number in range(descriptor):
+        with signal_errors.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{number}") == file:
+                os.close(number)
+                return
 
 
 class OwnDescriptor:
