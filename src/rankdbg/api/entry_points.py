@@ -40,9 +40,8 @@ async def launch(
     from rankdbg.api.launched import LaunchedJob
 
     out, err = (None if file is None else file.fileno() for file in (stdout, stderr))
-    stdio = Stdio(
-        subprocess.DEVNULL, out, err, is_detached=ends_with_caller
-    )  # to outlast a kill of our group
+    # To end the job, the relay must outlast a kill of our process group.
+    stdio = Stdio(subprocess.DEVNULL, out, err, is_detached=ends_with_caller)
     with deadline(timeout, "the job to start"):
         return await LaunchedJob.start(spec, stdio, ends_with_caller)
 

@@ -10,7 +10,7 @@ import time
 from rankdbg.common.system import paths
 
 _RUN = "import sys; _, p, m, *a = sys.argv; sys.path.append(p); __import__(m); sys.modules[m].main(*a)"
-_START_FIELD = 19
+_START_FIELD = 19  # among `stat_fields`
 
 
 def helper(name: paths.Helper, *arguments: object) -> list[str]:

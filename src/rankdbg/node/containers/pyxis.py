@@ -7,12 +7,7 @@ import os
 import subprocess
 
 from rankdbg.common.domain.containers import binds_in, is_for_pyxis
-from rankdbg.common.protocol.messages import (
-    CONTAINER_VARIABLE,
-    MOUNTS_VARIABLE,
-    RELAY_VARIABLE,
-    job_in,
-)
+from rankdbg.common.protocol.messages import CONTAINER_VARIABLE, MOUNTS_VARIABLE, RELAY_VARIABLE, job_in
 from rankdbg.common.system import paths
 from rankdbg.node.containers import options, variables
 

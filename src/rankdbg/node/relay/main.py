@@ -179,8 +179,10 @@ class Relay:
         if hub.error is not None:
             faults.report("Reading the hub's messages", hub.error)
         if self._far is None:
-            # To end the job later, we need to keep its nodes and batch jobs.
-            await (self._let_the_job_go if self._start["ends_with_hub"] else self._disconnect_all)()
+            if self._start["ends_with_hub"]:
+                await self._let_the_job_go()  # we keep its nodes and batch jobs, to end them later
+            else:
+                await self._disconnect_all()
             return
         self._streams.save_what_may_be_lost()
         self._streams.logs_everything = True

@@ -12,15 +12,11 @@ from rankdbg.job.integrations.torch import module_paths, sharding, tensors
 from rankdbg.job.integrations.torch.device import reading
 from rankdbg.job.values import parts
 from rankdbg.job.values.array import Array
-from rankdbg.job.values.viewers import Parameter, Viewer
+from rankdbg.job.values.viewers import Parameter, Viewer, is_a
 
 _OF_THE_RANK = re.compile(
     r" at 0x[0-9a-f]+| \((GPU \d+|\w+:\d+)\)|(?<=cuda|.xpu):\d+"
 )  # addresses and devices
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
 
 
 def _settings_of(module: Any) -> str:
@@ -33,7 +29,7 @@ def _settings_of(module: Any) -> str:
 
 class TorchViewer(Viewer):
     def is_array(self, value: object) -> bool:
-        return _is_a(value, "torch", "Tensor")
+        return is_a(value, "torch", "Tensor")
 
     def view(self, value: object) -> Array:
         with tensors.untouched():
@@ -47,7 +43,7 @@ class TorchViewer(Viewer):
         return array
 
     def brief(self, value: Any) -> str | None:
-        if not _is_a(value, "torch.nn", "Module"):
+        if not is_a(value, "torch.nn", "Module"):
             return None
         is_lazy = sys.modules["torch"].nn.parameter.is_lazy
         sizes = [
@@ -61,14 +57,14 @@ class TorchViewer(Viewer):
 
     def members(self, value: Any) -> dict[str, Any] | None:
         """What the user put in a module, without the tables of hooks."""
-        if not _is_a(value, "torch.nn", "Module"):
+        if not is_a(value, "torch.nn", "Module"):
             return None
         own = vars(value)
         public = {name: each for name, each in own.items() if not name.startswith("_")}
         return {**own.get("_parameters", {}), **own.get("_buffers", {}), **own.get("_modules", {}), **public}
 
     def state(self, value: Any) -> dict[str, Any] | None:
-        if _is_a(value, "torch.nn", "Module"):
+        if is_a(value, "torch.nn", "Module"):
             named, modules = dict(value.named_parameters()), value.named_modules(remove_duplicate=False)
             return {
                 **named,
@@ -76,10 +72,10 @@ class TorchViewer(Viewer):
                 **{f"{name}.requires_grad": each.requires_grad for name, each in named.items()},
                 "named_modules()": OrderedDict((name, _settings_of(each)) for name, each in modules),
             }
-        if _is_a(value, "torch", "Generator"):
+        if is_a(value, "torch", "Generator"):
             return {"state": value.get_state()}
         # Wrappers such as accelerate's hold the real one.
-        if _is_a(value, "torch.optim", "Optimizer") and "param_groups" in vars(value):
+        if is_a(value, "torch.optim", "Optimizer") and "param_groups" in vars(value):
             groups = value.param_groups
             parameters = [parameter for group in groups for parameter in group["params"]]
             return {
@@ -93,10 +89,10 @@ class TorchViewer(Viewer):
         return None
 
     def paths_in(self, model: object) -> dict[int, str | None] | None:
-        return module_paths.paths_in(model) if _is_a(model, "torch.nn", "Module") else None
+        return module_paths.paths_in(model) if is_a(model, "torch.nn", "Module") else None
 
     def parameters(self, model: Any) -> list[Parameter] | None:
-        if not _is_a(model, "torch.nn", "Module"):
+        if not is_a(model, "torch.nn", "Module"):
             return None
         return [
             Parameter(name, each, each.requires_grad, sharding.own_part(each), sharding.own_gradient(each))
