@@ -60,6 +60,22 @@ def test_detach_returns_the_shell_and_the_verdict_is_there_after_a_logout(box):
     assert f"`rankdbg why {name}`" in box.call("attach", name).err
 
 
+def test_what_the_job_prints_after_the_note_of_a_detach_is_in_the_file(box):
+    job = box.write("""
+        import itertools, os, time
+        for number in itertools.count():  # @loop
+            os.write(1, b"<%d>\\n" % number)
+            time.sleep(0.0001)
+    """)
+    terminal = in_a_shell(box, "rankdbg", "run", "-b", job.at("loop"), "python", job)
+    terminal.wait_for_prompt("0")
+    terminal.press("detach\r")
+    assert b"<" not in terminal.wait_for_output(rb"(?s)output goes to(.*)\$ ")[1]
+    until(lambda: output_of(box).count(">") > 10)
+    numbers = re.findall(r"<(\d+)>", terminal.raw.decode() + output_of(box))
+    assert list(map(int, numbers)) == list(range(len(numbers)))
+
+
 def test_a_stop_of_a_detached_job_waits_for_attach(box):
     job = box.write(STEPS)
     run = box.rankdbg("run", "--detach", "--name", "night-1", "-b", job.at("step"), *plain_ranks(2, job))

@@ -6,7 +6,7 @@ import asyncio
 import os
 import selectors
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ _Selector = selectors.SelectSelector if sys.platform == "darwin" else selectors.
 class Runner:
     """Like `asyncio.run`. An event loop survives a fork only while it stands still, so this one can."""
 
-    _wanted: asyncio.Future[tuple[str, asyncio.Future[None]]]
+    _wanted: asyncio.Future[tuple[str, Callable[[], None], asyncio.Future[None]]]
 
     def run(self, work: Coroutine[None, None, T]) -> T:
         loop = asyncio.SelectorEventLoop(_Selector())
@@ -38,16 +38,22 @@ class Runner:
             loop.run_until_complete(loop.shutdown_asyncgens())
             loop.close()
 
-    async def leave_the_terminal(self, output: str) -> None:
-        """Returns in the child, whose stdout and stderr are that file. Set signal handlers again."""
+    async def leave_the_terminal(self, output: str, announce: Callable[[], None]) -> None:
+        """Returns in the child, whose stdout and stderr are that file. Set signal handlers again.
+
+        `announce` runs while the loop stands still, so what it prints is the last thing on the terminal.
+        """
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._wanted.set_result((output, done))
+        self._wanted.set_result((output, announce, done))
         await done
 
     @staticmethod
-    def _fork(loop: asyncio.AbstractEventLoop, output: str, done: asyncio.Future[None]) -> None:
+    def _fork(
+        loop: asyncio.AbstractEventLoop, output: str, announce: Callable[[], None], done: asyncio.Future[None]
+    ) -> None:
         try:
             with open(os.devnull) as nothing, open(output, "ab") as file:
+                announce()
                 has_left, sign = os.pipe()
                 if os.fork():
                     os.close(sign)

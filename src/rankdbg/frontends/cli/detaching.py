@@ -31,8 +31,9 @@ class Detacher:
     async def detach(self) -> None:
         try:
             output = self._host.output_file()
-            self._screen.note(f"The job's output goes to {output}.")
-            await self.runner.leave_the_terminal(output)
+            await self.runner.leave_the_terminal(
+                output, lambda: self._screen.note(f"The job's output goes to {output}.")
+            )
         except (RankdbgError, OSError) as error:
             self._screen.note(f"The session stays at this terminal: {error}")
             return
