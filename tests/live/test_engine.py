@@ -198,11 +198,13 @@ def test_catch_stops_at_a_raise_that_is_swallowed_and_a_scripts_variable_wins(bo
             except Exception:
                 pass
     """)
-    commands = ["args", "p kind", "catch off", "catch ArithmeticError", "continue", "p kind", "continue"]
+    commands = ["args", "p kind", "catch OSError", "catch off", "catch ArithmeticError"]
+    commands += ["continue", "p kind", "continue"]
     answers = box.debug([python, job], *commands, options=["--catch", "LookupError"]).answers
-    assert [values(answers[at])[0] for at in (0, 1, 5)] == [
+    assert [values(answers[at])[0] for at in (0, 1, 6)] == [
         "5",
         "<class 'KeyError'>",
         "<class 'ZeroDivisionError'>",
     ]
-    assert places(answers[6])[0][0] == "exited"
+    assert answers[2]["catch"] == ["LookupError", "OSError"]
+    assert places(answers[7])[0][0] == "exited"

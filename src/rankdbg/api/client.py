@@ -129,6 +129,10 @@ class Client:
     async def configure(self, changes: calls.Configuration) -> None:
         await self._call(calls.CONFIGURE(changes))
 
+    async def caught(self) -> list[str]:
+        """The exception classes that stop the job where they are raised."""
+        return await self._call(calls.CAUGHT({}))
+
     async def touch(self) -> None:
         """Say that the user is there, so that a failed job is held for as long as they like."""
         await self._call(calls.TOUCH({}))

@@ -211,6 +211,7 @@ TERMINATE: HubCall[NoParams, None] = HubCall("terminate", is_stable=True)
 ATTACH: HubCall[float | None, None] = HubCall("attach")  # with the seconds of --gather
 DETACH: HubCall[NoParams, None] = HubCall("detach")
 CONFIGURE: HubCall[Configuration, None] = HubCall("configure")
+CAUGHT: HubCall[NoParams, list[str]] = HubCall("caught")
 TOUCH: HubCall[NoParams, None] = HubCall("touch")
 SYNC: HubCall[NoParams, None] = HubCall("sync")
 

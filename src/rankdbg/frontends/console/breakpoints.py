@@ -168,12 +168,13 @@ async def _ignore(context: Context, argument: str) -> CommandReply:
 
 async def _catch(context: Context, argument: str) -> CommandReply:
     """Stop where TYPE is raised, even if it is caught. Alone, at any exception. `catch off` ends all that."""
-    context.caught = [] if argument == "off" else [*context.caught, exception_class(argument or "Exception")]
-    await context.client.configure({"catch": context.caught})
-    said = f"The job stops where it raises {' or '.join(context.caught)}."
-    return CommandReply.saying(
-        said if context.caught else "Caught exceptions stop nothing.", catch=context.caught
-    )
+    caught = []
+    if argument != "off":
+        added = exception_class(argument or "Exception")
+        caught = [*(name for name in await context.client.caught() if name != added), added]
+    await context.client.configure({"catch": caught})
+    said = f"The job stops where it raises {' or '.join(caught)}."
+    return CommandReply.saying(said if caught else "Caught exceptions stop nothing.", catch=caught)
 
 
 COMMANDS = [

@@ -18,7 +18,6 @@ class Context:
     is_a_script: bool = False  # what `-x` has always done stays as it is
     level: int = 0  # the frame that `up` and `down` have gone to; see `Frame`
     shows_libraries: bool = False
-    caught: list[str] = field(default_factory=list)
     is_interacting: bool = False  # each line is Python
     displays: list[str] = field(default_factory=list)
     listed_to: tuple[str, int] | None = None  # where a second `list` goes on

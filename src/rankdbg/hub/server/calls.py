@@ -52,6 +52,7 @@ class CallServer:
         self._on(calls.ATTACH)(self._attach)
         self._on(calls.DETACH)(lambda _: session.detach(self._number))
         self._on(calls.CONFIGURE)(self._configure)
+        self._on(calls.CAUGHT)(lambda _: session.options.catch)
         self._on(calls.TOUCH)(lambda _: session.failures.on_touch())
         self._on(calls.SYNC)(lambda _: self._sync())
         self._on(calls.FOCUSED)(lambda _: views.focused(session.selection, session.table.wait_graph()))
