@@ -10,7 +10,7 @@ import stat
 import time
 from typing import Callable, Iterator
 
-from rankdbg.common.system.processes import stat_fields, status_of
+from rankdbg.common.system.processes import command_line, first_environment, stat_fields, status_of
 from rankdbg.dryrun.launches import ProcessStart
 from rankdbg.dryrun.sandbox import libc
 
@@ -40,13 +40,8 @@ class NewProgram:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.since = time.monotonic()
-        environment = dict(entry.partition("=")[::2] for entry in self._words("environ"))
-        self.start = ProcessStart(self._words("cmdline"), environment, os.readlink(f"/proc/{pid}/cwd"))
+        self.start = ProcessStart(command_line(pid), first_environment(pid), os.readlink(f"/proc/{pid}/cwd"))
         self.executable = os.readlink(f"/proc/{pid}/exe")
-
-    def _words(self, name: str) -> list[str]:
-        with open(f"/proc/{self.pid}/{name}", "rb") as file:
-            return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
 
     def make_python_do_nothing(self) -> None:
         """It then succeeds, where a signal would fail the script. Its first argument becomes `-c0`."""

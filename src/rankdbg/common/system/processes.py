@@ -59,7 +59,15 @@ def started_at() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
-def first_environment() -> dict[str, str]:
-    """As this process was given it. Python changes the locale in its own copy."""
-    with open("/proc/self/environ", "rb") as file:
-        return dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0") if entry)
+def command_line(pid: int | str = "self") -> list[str]:
+    return _words(pid, "cmdline")
+
+
+def first_environment(pid: int | str = "self") -> dict[str, str]:
+    """As the process was given it. Python changes the locale in its own copy."""
+    return dict(entry.partition("=")[::2] for entry in _words(pid, "environ") if entry)
+
+
+def _words(pid: int | str, name: str) -> list[str]:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]

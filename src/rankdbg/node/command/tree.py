@@ -12,6 +12,7 @@ import time
 from typing import Iterable, Iterator, NamedTuple
 
 from rankdbg.common.protocol.messages import CONTAINER_VARIABLE
+from rankdbg.common.system.processes import command_line, first_environment
 from rankdbg.common.system.signals import SECONDS_TO_END
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -149,7 +150,7 @@ def _warn(pid: int) -> None:
 def launch_details(pid: int) -> tuple[list[str], dict[str, str]]:
     """A process's arguments and its environment at the start. Both are empty if it cannot be read."""
     try:
-        return _words(pid, "cmdline"), dict(entry.partition("=")[::2] for entry in _words(pid, "environ"))
+        return command_line(pid), first_environment(pid)
     except OSError:
         return [], {}
 
@@ -157,11 +158,6 @@ def launch_details(pid: int) -> tuple[list[str], dict[str, str]]:
 def arguments_of(pid: int) -> list[str]:
     """Unlike its environment, those of another user's process can be read."""
     try:
-        return _words(pid, "cmdline")
+        return command_line(pid)
     except OSError:
         return []
-
-
-def _words(pid: int, name: str) -> list[str]:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
-        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
