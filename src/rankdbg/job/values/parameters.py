@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.values import inspection, viewers
 from rankdbg.job.values.array import UnreadableError, pieces, thinned
-from rankdbg.job.values.viewers import Parameter, Part
+from rankdbg.job.values.viewers import Parameter, TensorPart
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.requests import ParameterRow, Share
@@ -69,7 +69,7 @@ def rows(parameters: list[Parameter]) -> list[ParameterRow]:
     return found
 
 
-def _share(part: Part | str, is_hurried: bool) -> Share | str:
+def _share(part: TensorPart | str, is_hurried: bool) -> Share | str:
     if isinstance(part, str):
         return part
     array = viewers.array_view(part.tensor)

@@ -12,7 +12,7 @@ from rankdbg.job.values.array import Array
 T = TypeVar("T")
 
 
-class Part(NamedTuple):
+class TensorPart(NamedTuple):
     """One of the parts that a tensor is split into, among the ranks."""
 
     tensor: object
@@ -24,8 +24,8 @@ class Parameter(NamedTuple):
     name: str
     whole: object  # which gives the shape and the dtype
     is_trainable: bool
-    value: Part | str  # or why it cannot be read
-    gradient: Part | str | None
+    value: TensorPart | str  # or why it cannot be read
+    gradient: TensorPart | str | None
 
 
 class Unread:

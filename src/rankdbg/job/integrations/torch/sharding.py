@@ -10,7 +10,7 @@ from weakref import WeakSet
 from rankdbg.job.runtime.patching import Function, wrap
 from rankdbg.job.values.array import Array
 from rankdbg.job.values.array_children import Text
-from rankdbg.job.values.viewers import Part
+from rankdbg.job.values.viewers import TensorPart
 
 _ZERO_3_GRADIENTS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 
@@ -63,44 +63,48 @@ def local_part(tensor: Any, array: Array) -> Any:
     return local
 
 
-def own_part(tensor: Any) -> Part | str:
+def own_part(tensor: Any) -> TensorPart | str:
     if hasattr(tensor, "_local_tensor") and hasattr(tensor, "placements"):
         return _of_a_dtensor(tensor)
     if getattr(tensor, "ds_tensor", None) is not None:
         return _of_zero_3(tensor, tensor.ds_tensor)
     handle = _fsdp_handle(tensor)
     if handle is not None and handle.uses_sharded_strategy and _fsdp_shape(tensor) != tuple(tensor.shape):
-        return Part(tensor, handle.rank, handle.world_size)
-    return Part(tensor)
+        return TensorPart(tensor, handle.rank, handle.world_size)
+    return TensorPart(tensor)
 
 
-def own_gradient(parameter: Any) -> Part | str | None:
+def own_gradient(parameter: Any) -> TensorPart | str | None:
     """ZeRO takes it from the parameter as soon as it is reduced."""
     gradient = parameter.grad
     if gradient is not None:
         part = own_part(parameter if _fsdp_handle(parameter) else gradient)
-        return part._replace(tensor=gradient) if _fsdp_handle(parameter) and isinstance(part, Part) else part
+        return (
+            part._replace(tensor=gradient)
+            if _fsdp_handle(parameter) and isinstance(part, TensorPart)
+            else part
+        )
     if (shards := getattr(getattr(parameter, "_z3_optimizer", None), _ZERO_3_GRADIENTS, None)) is not None:
         return _of_zero_3(parameter, shards[parameter.ds_id]) if parameter.ds_id in shards else None
     return "held by ZeRO" if hasattr(parameter, "_hp_mapping") else None
 
 
-def _of_a_dtensor(tensor: Any) -> Part | str:
+def _of_a_dtensor(tensor: Any) -> TensorPart | str:
     mesh, place, places = tensor.device_mesh, 0, 1
     for placement, size, at in zip(tensor.placements, mesh.shape, mesh.get_coordinate() or ()):
         if placement.is_partial():
             return "not yet reduced"
         if not placement.is_replicate():
             place, places = place * size + at, places * size
-    return Part(tensor._local_tensor, place, places)
+    return TensorPart(tensor._local_tensor, place, places)
 
 
-def _of_zero_3(parameter: Any, shard: Any) -> Part:
+def _of_zero_3(parameter: Any, shard: Any) -> TensorPart:
     """Without the last shard's padding."""
     distributed, group = sys.modules["torch.distributed"], parameter.ds_process_group
     rank = distributed.get_rank(group)
     length = max(parameter.ds_numel - rank * shard.numel(), 0)
-    return Part(shard.detach()[:length], rank, distributed.get_world_size(group))
+    return TensorPart(shard.detach()[:length], rank, distributed.get_world_size(group))
 
 
 def _fsdp_handle(tensor: Any) -> Any:

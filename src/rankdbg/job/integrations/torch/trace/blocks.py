@@ -10,7 +10,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 from rankdbg.job.integrations.torch import sharding
 from rankdbg.job.integrations.torch.trace.projections import Span, first_column_dim
 from rankdbg.job.integrations.torch.training import plain_tensor
-from rankdbg.job.values.viewers import Part
+from rankdbg.job.values.viewers import TensorPart
 
 _HOMES = ("tensor", "_tensor")  # of DTensor, since torch 2.5 and before
 _MOST_TO_MAKE_DENSE = 1 << 24
@@ -70,8 +70,8 @@ class Parameter(NamedTuple):
             _of_a_range(part, tuple(self.tensor._shapes[self.flat_index]), info.intra_param_start_idx)
         )
 
-    def _of_zero_3(self, part: Part | str | None) -> list[Block]:
-        if not isinstance(part, Part):
+    def _of_zero_3(self, part: TensorPart | str | None) -> list[Block]:
+        if not isinstance(part, TensorPart):
             return []
         start = part.place * self.tensor.ds_tensor.numel()
         return list(_of_a_range(part.tensor, tuple(self.tensor.ds_shape), start))
