@@ -50,7 +50,14 @@ def test_the_calls_that_are_not_listed_are_counted():
 
 @pytest.mark.parametrize(
     ("options", "missing"),
-    [([], [1]), (["--nproc-per-node", "2"], [2, 3]), (["--nproc=2"], [2, 3]), (["--nproc_per_node=gpu"], [])],
+    [
+        ([], [1]),
+        (["--nproc-per-node", "2"], [2, 3]),
+        (["--nproc=2"], [2, 3]),
+        (["--nproc_per_node=gpu"], []),
+        (["--nnode", "3"], [1, 2]),
+        (["train.py", "--nproc", "8", "--node_rank=1"], [1]),
+    ],
 )
 def test_the_ranks_of_a_missing_node_are_named_only_if_their_number_is_known(options, missing):
     stack = [{**frame(1), "file": "/torch/distributed/elastic/rendezvous/api.py"}]

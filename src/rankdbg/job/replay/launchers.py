@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import subprocess
 import sys
 from typing import NamedTuple
 
-from rankdbg.common.domain import launchers
+from rankdbg.common.domain import launcher_options, launchers
 from rankdbg.dryrun import launches
 from rankdbg.dryrun.launches import Launch, ProcessStart
 from rankdbg.errors import UsageError
 from rankdbg.job.replay import program
 from rankdbg.job.runtime.notes import notes
 
-_SWITCHES = re.compile(
-    r"-[mq]|--(standalone|module|run_path|virtual_local_rank|no_\w+|use_\w+|enable_cpu_affinity|force_multi"
-    r"|save_pid|quiet|debug|elastic_training|bind_cores_to_rank|cpu|multi_gpu|tpu|ipex|same_network|dynamo_use_\w+)"
-)
 _ACCELERATES_VARIABLES = """
 import json, os, sys
 from accelerate.commands import launch
@@ -48,10 +43,10 @@ def family_of(launch: Launch) -> str:
 
 def as_rank(launch: Launch, rank: int, size: int) -> Rank:
     family, words = family_of(launch), launch.args[1:] if launch.args[:1] == ["launch"] else launch.args
-    options, rest = _split(words) if family else ({}, [])
+    options, rest = launcher_options.split(words) if family else ({}, [])
     inner = _started_by(launch, options, rest) if family else launch
-    counts = (options.get(name, "") for name in ("--nproc_per_node", "--nproc", "--num_gpus"))
-    per_node = min(next((int(count) for count in counts if count.isdecimal() and int(count)), size), size)
+    counts = (launcher_options.number(options, name) for name in ("--nproc_per_node", "--num_gpus"))
+    per_node = min(max(counts) or size, size)
     local = program.local_rank_here(rank % per_node)
     numbers = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": per_node}
     if family == "deepspeed":
@@ -76,23 +71,9 @@ def as_rank(launch: Launch, rank: int, size: int) -> Rank:
     return Rank(inner, variables)
 
 
-def _split(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """The launcher's own options, spelled with underscores, and the words after them."""
-    options, rest = {}, list(words)
-    while rest and rest[0].startswith("-"):
-        name, equals, value = rest.pop(0).partition("=")
-        name = name[:2] + name[2:].replace("-", "_")
-        if name == "--":
-            break
-        if not (equals or _SWITCHES.fullmatch(name)) and rest and not rest[0].endswith(".py"):
-            value = rest.pop(0)
-        options[name] = value
+def _started_by(launch: Launch, options: dict[str, str], rest: list[str]) -> Launch:
     if not rest:
         raise UsageError("The launcher's line names no program.")
-    return options, [rest[0], *rest[1 + (rest[1:2] == ["--"]) :]]
-
-
-def _started_by(launch: Launch, options: dict[str, str], rest: list[str]) -> Launch:
     if "--no_python" in options:
         start = ProcessStart(rest, dict(os.environ), launch.cwd)
         inner = launches.parse_python(start) if launchers.is_python(rest[0]) else None
