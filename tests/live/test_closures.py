@@ -14,6 +14,13 @@ model, batches = torch.nn.Linear(64, 64), torch.randn(4, 2, 4, 64)
 optimizer, steps = torch.optim.Adam(model.parameters(), 0.01), range(4)
 if "lbfgs" in sys.argv:
     optimizer = torch.optim.LBFGS(model.parameters(), 0.2 if "hasty" in sys.argv else 0.1, 2, 3)
+if "inside" in sys.argv:
+    class Descent(torch.optim.Optimizer):
+        def step(self):
+            closure()
+            for each in model.parameters():
+                each.data -= self.param_groups[0]["lr"] * each.grad
+    optimizer = Descent(model.parameters(), {"lr": 0.2 if "hasty" in sys.argv else 0.1})
 if "resume" in sys.argv:
     model.load_state_dict(torch.load("saved.pt"))
     steps = range(2, 4)
@@ -28,6 +35,9 @@ def closure():
 for step in steps:
     batch, earlier = batches[step]
     optimizer.zero_grad()
+    if "inside" in sys.argv:
+        optimizer.step()
+        continue
     model(earlier).square().mean().backward()
     if "plain" in sys.argv:
         closure()
@@ -53,6 +63,11 @@ def test_a_resume_with_a_closure_differs_from_a_plain_loop_only_by_the_state_tha
 
 def test_a_closure_that_is_called_again_belongs_to_the_update(box):
     found = difference(box, traced(box, "lbfgs"), traced(box, "lbfgs", "hasty"))
+    assert placed(found) == ("different-rates", "update", 0, "weight")
+
+
+def test_an_optimizer_that_runs_the_model_itself_is_traced(box):
+    found = difference(box, traced(box, "inside"), traced(box, "inside", "hasty"))
     assert placed(found) == ("different-rates", "update", 0, "weight")
 
 

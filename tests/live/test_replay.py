@@ -211,6 +211,15 @@ def test_what_a_signals_handler_raises_in_the_recorder_reaches_the_job(box):
     assert (run.status, run.out) == (0, "out of time\n")
 
 
+@pytest.mark.matrix
+def test_a_seed_with_only_a_version_is_passed_on_as_it_is(box):
+    job = box.write(
+        "import random; random.seed(version=2); print(random.random() != random.Random(2).random())"
+    )
+    run = box.rankdbg("run", "--record", "rec", sys.executable, job)
+    assert (run.status, run.out) == (0, "True\n")
+
+
 @pytest.mark.torch
 def test_on_a_full_disk_the_job_goes_on(box):
     (box.folder / "rec").mkdir()
