@@ -28,9 +28,11 @@ def fork_ranks():
 
 _, modules, *sys.argv = sys.argv
 sys.path[0] = os.path.dirname(os.path.abspath(sys.argv[0]))
+gc.disable()  # collecting is a fifth of the import's cost
 for name in modules.split(","):
     importlib.import_module(name)
 gc.freeze()  # else each rank copies every page of the heap when it first collects
+gc.enable()
 fork_ranks()
 
 # Fresh processes would not share their seeds.
