@@ -135,6 +135,16 @@ def test_no_finding_and_replay_and_solo(box, name):
     assert "rank 5 finished" in box.rankdbg("solo", "--rank=5", "--world-size=8", *command).out
 
 
+def test_a_node_that_accelerate_waits_for(box):
+    tools.package("accelerate")
+    layout = "--multi_gpu --num_machines 2 --num_processes 4 --machine_rank 0 --main_process_ip 127.0.0.1"
+    command = ["accelerate", "launch", *layout.split(), "--main_process_port", free_port(), "job.py"]
+    run = box.rankdbg("run", "--hang-after=1", "--on-hang=abort", "--report=report.json", *command)
+    (found,) = json.loads((box.folder / "report.json").read_text())["findings"]
+    assert (run.status, found["cause"], found["ranks"]) == (124, "rendezvous", [2, 3])
+    assert found["message"].startswith("accelerate on ")
+
+
 def test_solo_has_accelerates_own_settings(box):
     tools.package("accelerate")
     job = box.write("import os; print(os.environ['ACCELERATE_MIXED_PRECISION'], os.environ['RANK'])")

@@ -64,3 +64,19 @@ def test_the_ranks_of_a_missing_node_are_named_only_if_their_number_is_known(opt
     launcher = {"host": "a", "arguments": ["torchrun", "--nnodes=2", *options, "job.py"], "stack": stack}
     (found,) = diagnose(snapshot(launchers=[launcher]))["findings"]
     assert (found["cause"], found["ranks"]) == ("rendezvous", missing)
+
+
+@pytest.mark.parametrize(
+    ("options", "missing"),
+    [
+        ("--num_machines 2 --num_processes 4 --machine_rank 1", [[0, 1]]),
+        ("--num_machines 2 --num_processes 4", [[]]),
+        ("--num_machines 2 --machine_rank 0", [[]]),
+        ("--num_machines 1 --num_processes 4 --machine_rank 0", []),
+    ],
+)
+def test_accelerate_misses_a_node_only_if_it_wants_several(options, missing):
+    stack = [{**frame(1), "file": "/torch/distributed/elastic/rendezvous/api.py"}]
+    arguments = ["accelerate", "launch", "--multi_gpu", *options.split(), "job.py"]
+    report = diagnose(snapshot(launchers=[{"host": "a", "arguments": arguments, "stack": stack}]))
+    assert [each["ranks"] for each in report["findings"]] == missing

@@ -156,8 +156,9 @@ def _native(frames: list[Frame]) -> str:
     return f" Its native code is in {', called from '.join(names)}." if names else ""
 
 
-def rendezvous(hosts: list[str], nodes: int, missing: list[int]) -> list[str]:
-    verdict = f"torchrun on {', '.join(sorted(set(hosts)))} waits at its rendezvous, and has started no rank."
+def rendezvous(launcher: str, hosts: list[str], nodes: int, missing: list[int]) -> list[str]:
+    where = ", ".join(sorted(set(hosts)))
+    verdict = f"{launcher} on {where} waits at its rendezvous, and has started no rank."
     if nodes <= len(hosts):
         return [verdict, "Check that all nodes name the same address and port, and can reach it."]
     count = f"It wants {nodes} nodes, and only {len(hosts)} can be seen. Was each of the others started?"
