@@ -14,7 +14,7 @@ from rankdbg.api import JobStatus, Location, RankGroup, ThreadStatus
 from rankdbg.frontends.mcp import answers
 from support.lab import until
 from support.parts import title_of
-from support.sandbox import PATIENCE, RANKDBG, TESTS, plain_ranks, torchrun, values
+from support.sandbox import PATIENCE, RANKDBG, TESTS, free_port, plain_ranks, torchrun, values
 
 
 class Agent:
@@ -48,6 +48,20 @@ def test_the_demos_hang_is_found_through_the_tools_alone(box):
 
     asyncio.run(session())
     until(lambda: not box.processes())
+
+
+@pytest.mark.torch
+def test_a_missing_node_ends_the_wait(box):
+    command = ["torchrun", "--nnodes=2", f"--master-port={free_port()}", "job.py"]
+
+    async def session():
+        async with agent_in(box) as call:
+            found = await asyncio.wait_for(
+                call("run", command=command, hang_after=1, seconds=2 * PATIENCE), PATIENCE
+            )
+            assert "It wants 2 nodes" in found and "`evaluate`" not in found
+
+    asyncio.run(session())
 
 
 NAN = """

@@ -49,6 +49,7 @@ class Job:
         self._client = client
         self._events: deque[JobEvent] = deque(maxlen=_MAX_UNREAD_EVENTS)
         self._has_news = asyncio.Event()
+        self._misses_a_node = False
         self._interrupting: asyncio.Task[None] | None = None
         client.listeners.append(self._on_event)
 
@@ -79,8 +80,18 @@ class Job:
             return await self._client.status()
 
     async def wait_for_stop(self, timeout: float | None = None) -> JobStatus | None:
-        """For a breakpoint, an uncaught exception or a finding. None means that the job has ended."""
+        """For a breakpoint, an uncaught exception or a finding. None means that the job has ended.
+
+        A launcher that waits for a missing node has no rank to stop, so that finding's status lists none.
+        """
         with deadline(timeout, "a stop"):
+            while not (self._client.is_stopped or self._client.ended.is_set()):
+                if self._misses_a_node:
+                    status, self._misses_a_node = await self._client.status(), False
+                    if not status.threads:  # else the node has come since
+                        return status
+                else:
+                    await self._news()
             return await self._next_stop()
 
     async def events(self, timeout: float | None = None) -> AsyncIterator[JobEvent]:
@@ -88,8 +99,7 @@ class Job:
         while True:
             with deadline(timeout, "an event"):
                 while not (self._events or self._client.ended.is_set()):
-                    self._has_news.clear()
-                    await self._has_news.wait()
+                    await self._news()
                 if not self._events:
                     await self._wind_up()
             if not self._events:
@@ -207,6 +217,10 @@ class Job:
             await self._client.ended.wait()
             await self._wind_up()
 
+    async def _news(self) -> None:
+        self._has_news.clear()
+        await self._has_news.wait()
+
     async def _next_stop(self) -> JobStatus | None:
         status = await self._client.next_halt()
         if self._client.ended.is_set():
@@ -252,6 +266,7 @@ class Job:
         elif event["event"] == "findings":
             for finding in msgspec.convert(event["findings"], list[Finding]):
                 self._events.append(JobEvent("finding", finding.message, finding.ranks, finding))
+                self._misses_a_node |= finding.cause == "rendezvous"
         elif event["event"] == "stopped":
             ranks = {each["rank"] for each in event["status"]["threads"] if each["state"] == "stopped"}
             self._events.append(JobEvent("stopped", ranks=tuple(sorted(ranks))))

@@ -61,7 +61,7 @@ class Session:
         """If the time passes first, the next call takes the same wait up."""
         results = []
         with contextlib.suppress(TimeoutError):
-            if (status := await self.job.wait_for_stop(seconds)) is not None:
+            if (status := await self.job.wait_for_stop(seconds)) is not None and status.threads:
                 if any(each.fatal or each.reason == "finding" for each in status.threads):
                     with contextlib.suppress(asyncio.TimeoutError):  # the verdict follows the stop
                         await asyncio.wait_for(self._has_a_finding.wait(), _SECONDS_FOR_A_VERDICT)
@@ -88,6 +88,9 @@ class Session:
             state, places = "is stopped", [answers.places(status), await self._source_at(status)]
             step = "" if any(each.fatal for each in status.threads) else "`step`, "
             following = f"`evaluate`, `compare`, `why`, `stacks`, {step}`run_to` or `end_job`"
+        elif not status.threads:
+            state, places = "is running, and has no rank", []
+            following = "`wait` for it, ask `why`, or `end_job`"
         else:
             state, places = "is running", [answers.places(status)]
             following = "`wait` for it, ask `why` or `stacks`, or `evaluate`, which pauses it"
