@@ -84,3 +84,9 @@ def test_the_manual_names_every_code_and_every_key_of_a_snapshot():
     names |= {*typing.get_args(snapshots.Cause), *typing.get_args(snapshots.NoteCode)}
     manual = "".join((TESTS.parent / "docs" / page).read_text() for page in ("why.md", "reports.md"))
     assert names <= set(re.findall("`([^`\n]+)`", manual))
+
+
+def test_a_report_is_shown_in_a_locale_that_lacks_its_characters(box):
+    run = box.rankdbg("why", TESTS / "stored/report.json", env={"PYTHONIOENCODING": "ascii"})
+    assert (run.status, run.err) == (0, "")
+    assert "\\u2260" in run.out

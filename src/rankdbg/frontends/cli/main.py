@@ -1,5 +1,7 @@
 """The commands and their options. Each loads its implementation only when it is run."""
 
+import io
+import sys
 from enum import Enum
 from functools import partial
 from typing import Annotated
@@ -67,6 +69,8 @@ def _root(
 
     Put `rankdbg run` in front of the command that starts it, or try `rankdbg demo`.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does for what the locale lacks
 
 
 @_command(context_settings=_TAKES_A_COMMAND)
