@@ -75,6 +75,18 @@ def test_after_bg_the_job_runs_and_the_shell_keeps_the_keyboard(box):
 
 
 @pytest.mark.matrix
+def test_a_suspended_job_is_found_by_its_name_and_why_waits_for_it(box):
+    terminal = in_a_shell(box, "rankdbg", "run", "--name", "epochs", "python", box.write(EPOCHS))
+    terminal.wait_for(r"up\Z")
+    terminal.press("\x1a")
+    terminal.wait_for("Stopped")
+    why = box.start("why", "--json", "epochs")
+    why.stderr.wait_for(r"Waiting for job \w+, which does not answer.*`fg`")
+    terminal.press("fg\r")
+    assert why.finish().answers[0]["findings"] == []
+
+
+@pytest.mark.matrix
 def test_a_suspended_job_runs_on_if_run_is_killed(box):
     terminal = in_a_shell(box, "rankdbg", "run", "python", box.write(EPOCHS))
     terminal.wait_for(r"up\Z")

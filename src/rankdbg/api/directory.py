@@ -73,6 +73,10 @@ class LiveJob(NamedTuple):
         own = [job["id"] for job in self.summary.get("slurm_jobs", ()) if not job["is_submitted"]]
         return next(filter(slurm_ids.is_in_an_array, own), self.summary["id"])
 
+    @property
+    def is_answering(self) -> bool:
+        return self.summary["state"] != listing.NOT_ANSWERING
+
     def is_called(self, wanted: str | None) -> bool:
         job = self.summary
         is_ours = wanted in (None, job["id"], job.get("name", ""))

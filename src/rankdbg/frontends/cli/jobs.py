@@ -34,6 +34,9 @@ from rankdbg.frontends.prompt.screen import Screen
 _STOP_SECONDS = 30.0
 _OUTPUT_SECONDS = 0.1
 _SHORTEST_COMMAND = 24
+_HOW_TO_WAKE_IT = (
+    "In its terminal, type `fg` if it was suspended, or press Ctrl-Q if Ctrl-S has stopped the output."
+)
 
 
 async def show(options: RunOptions, as_json: bool) -> None:
@@ -96,9 +99,12 @@ async def _stop(job_id: str, address: directory.Address) -> None:
                     await client.terminate()
                 await client.ended.wait()
     except TimedOutError:
-        raise RankdbgError(
-            f"Job {job_id} does not answer.", "If it was suspended, `fg` it first.", code="no-answer"
-        ) from None
+        raise RankdbgError(f"Job {job_id} does not answer.", _HOW_TO_WAKE_IT, code="no-answer") from None
+
+
+def note_if_silent(job: directory.LiveJob) -> None:
+    if not job.is_answering:
+        Screen().note(f"Waiting for job {job.summary['id']}, which does not answer. {_HOW_TO_WAKE_IT}")
 
 
 def check_front_ends(options: RunOptions, front_ends: FrontEnds) -> None:
@@ -119,6 +125,7 @@ async def attach(wanted: str | None, options: RunOptions) -> None:
     front_ends = FrontEnds(options)
     job = (await directory.read(target_of(options))).find(wanted)
     check_front_ends(options, front_ends)
+    note_if_silent(job)
     screen = Screen()
     async with (
         directory.hub_of(job, screen.job_output) as address,

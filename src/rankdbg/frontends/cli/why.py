@@ -16,6 +16,7 @@ from rankdbg.api.spec import target_of
 from rankdbg.common.domain import slurm_ids
 from rankdbg.common.formats.snapshots import NoteCode, Report
 from rankdbg.errors import UsageError
+from rankdbg.frontends.cli.jobs import note_if_silent
 from rankdbg.frontends.cli.options import RunOptions
 from rankdbg.frontends.console import why
 from rankdbg.frontends.prompt.screen import Screen
@@ -71,6 +72,7 @@ async def _of_job(wanted: str | None, options: RunOptions) -> Report:
     found = await directory.read(target_of(options))
     if found.matching(wanted):
         job = found.find(wanted)
+        note_if_silent(job)
         async with directory.hub_of(job) as address, directory.connected(address) as client:
             return _about(job.tasks_named(wanted), await client.why())
     record = found.record_of(wanted)

@@ -20,6 +20,7 @@ from rankdbg.node.relay import shared
 from rankdbg.node.slurm import slurm
 
 RELAY_FOLDER_PREFIX = "rankdbg-relay-"
+NOT_ANSWERING = "not answering"
 
 _DESCRIBE_SECONDS = 3.0
 
@@ -83,7 +84,10 @@ async def _describe(job_id: str, link: _AnyLink, seconds: float) -> JobSummary |
     try:
         answer = await _ask(link, {"id": 1, "method": "describe", "params": {}}, seconds)
     except asyncio.TimeoutError:
-        return {"id": job_id, "command": "", "state": "not answering", "ranks": 0, "slurm": []}
+        job: JobSummary = {"id": job_id, "command": "", "state": NOT_ANSWERING, "ranks": 0, "slurm": []}
+        if record := next((each for each in history.records() if each["id"] == job_id), None):
+            job["name"], job["command"] = record["name"], record["command"]
+        return job
     return cast("JobSummary | None", answer and answer.get("result"))
 
 
