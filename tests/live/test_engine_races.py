@@ -9,7 +9,7 @@ import pytest
 RACE = """
     import gc, os, sys, time
     from rankdbg.job.engine import cpython
-    from rankdbg.job.runtime import threads
+    from rankdbg.job.runtime import live_frames, threads
 
     tracing = cpython.AllThreads(lambda *_: None, None, lambda: None)
     tracing.set_tracing(True)
@@ -49,7 +49,7 @@ RACE = """
 @pytest.mark.matrix
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="The engine uses sys.monitoring there")
 @pytest.mark.parametrize(
-    ("work", "rounds"), [("cpython.thread_idents()", 1500), ("tracing.set_tracing(True)", 200)]
+    ("work", "rounds"), [("live_frames.thread_idents()", 1500), ("tracing.set_tracing(True)", 200)]
 )
 def test_no_freed_memory_is_used(box, work, rounds):
     command = [sys.executable, box.write(RACE).path, work, str(rounds)]

@@ -232,6 +232,29 @@ def test_no_frame_of_the_jobs_is_left_for_the_collector(box, python, commands):
     assert "freed True" in box.debug([python, job], *commands, breaks=[job.at("here")]).err
 
 
+def test_a_calls_variables_go_when_it_returns_and_on_its_own_thread(box, python):
+    job = box.write("""
+        import sys, time
+        from _thread import get_ident
+        ends, odd = [], 0
+        class Guard:  # as torch's, which restore their thread's state when they go
+            def __del__(self):
+                ends.append(get_ident())
+        def guarded():
+            guard = Guard()
+            sum(range(50))
+        sys.setswitchinterval(1e-6)  # so that the job runs on in the middle of each look at it
+        until = time.monotonic() + 2
+        while time.monotonic() < until:
+            guarded()
+            odd += ends != [get_ident()]
+            ends.clear()
+        print("odd", odd)
+    """)
+    run = box.rankdbg("run", "--hang-after", "1", "env", "RANK=0", "WORLD_SIZE=1", python, job)
+    assert (run.status, run.out) == (0, "odd 0\n")
+
+
 def test_a_look_leaves_the_jobs_own_locals_dictionary_whole(box, python):
     job = box.write("""
         def configure(rate):

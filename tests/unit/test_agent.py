@@ -18,6 +18,7 @@ from rankdbg.job.agent.agent import Agent
 from rankdbg.job.collectives import activity
 from rankdbg.job.collectives.oplog import Op
 from rankdbg.job.runtime.descriptors import map_file, move_up
+from rankdbg.job.runtime.live_frames import FrameCopy
 from rankdbg.job.values.array import flat_views
 from rankdbg.job.values.interruptible import InterruptibleCall
 from rankdbg.job.values.variables import Child
@@ -117,7 +118,8 @@ def test_flat_views_hold_just_the_elements_asked_for(shape, data):
 
 def test_a_rank_in_a_counted_wait_does_not_seem_to_run_when_another_steps(monkeypatch):
     monkeypatch.setattr(activity, "_STILL_SECONDS", 1e-9)
-    monkeypatch.setattr(activity.threads, "top_frame", lambda _, frame=(_ for _ in ()).gi_frame: frame)
+    frame = FrameCopy(1, 1, compile("", "train.py", "exec"), 1, None)
+    monkeypatch.setattr(activity.threads, "copy_of_top_frame", lambda _: frame)
     rank, waits = activity.Activity(), [Op("all_reduce", None, key="world")]
     rank.start_over()
     assert [rank.sample(waits, 0)["wait"] is not None for _ in range(2)] == [False, True]

@@ -9,7 +9,6 @@ import os
 import re
 import sys
 import time
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rankdbg.common.domain import locks
@@ -19,7 +18,7 @@ from rankdbg.job.agent import poll_loops
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.runtime import source_paths, system_calls, threads
 from rankdbg.job.runtime.frames import is_hidden, is_user, real_path, walk
-from rankdbg.job.runtime.live_frames import current_frames
+from rankdbg.job.runtime.live_frames import FrameCopy, threads_with_frames
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.blockers import Blocker, BlockerKind
@@ -54,26 +53,27 @@ def of_this_rank() -> Blocker:
 
 
 def _other_threads(main: int) -> list[int]:
-    def is_a_bystander(top: FrameType) -> bool:
-        files = [frame.f_code.co_filename for frame in walk(top)]
+    def is_a_bystander(ident: int) -> bool:
+        files = [frame.f_code.co_filename for frame in walk(threads.copy_of_top_frame(ident))]
         return any(map(_BYSTANDERS.search, files)) and not any(map(is_user, files))
 
-    frames = current_frames()
-    idents = sorted(frames.keys() - threads.exempt - threads.delegates - {main})
-    return [each for each in idents if not is_a_bystander(frames[each])]
+    idents = sorted(threads_with_frames() - threads.exempt - threads.delegates - {main})
+    return [each for each in idents if not is_a_bystander(each)]
 
 
 def _of_thread(ident: int) -> Blocker:
     blocker: Blocker = {"kind": "unknown"}
     for _ in range(_LOOKS):
-        frames = [each for each in walk(threads.top_frame(ident)) if not is_hidden(each.f_code.co_filename)]
+        frames = [
+            each for each in walk(threads.copy_of_top_frame(ident)) if not is_hidden(each.f_code.co_filename)
+        ]
         if frames and (blocker := _look_at(ident, frames))["kind"] != "unknown":
             break
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     return blocker
 
 
-def _look_at(ident: int, frames: list[FrameType]) -> Blocker:
+def _look_at(ident: int, frames: list[FrameCopy]) -> Blocker:
     if blocker := _in_filelock(frames) or _on_a_full_pipe(frames):
         return blocker
     file = real_path(frames[0].f_code.co_filename)
@@ -94,17 +94,18 @@ def _look_at(ident: int, frames: list[FrameType]) -> Blocker:
     return {"kind": "nothing" if serves else kind}
 
 
-def _source_of(frame: FrameType) -> str:
+def _source_of(frame: FrameCopy) -> str:
     return linecache.getline(real_path(frame.f_code.co_filename), frame.f_lineno or 0)
 
 
-def _owner_of(frames: list[FrameType], path: str, function: str) -> Any:
+def _owner_of(frames: list[FrameCopy], path: str, function: str) -> Any:
     """The `self` of a library's method, if the thread is in that."""
     inside = (each for each in frames if each.f_code.co_name == function and path in each.f_code.co_filename)
-    return next((frame_locals.read(each).get("self") for each in inside), None)
+    frame = next((each.original() for each in inside), None)
+    return frame and frame_locals.read(frame).get("self")
 
 
-def _in_filelock(frames: list[FrameType]) -> Blocker | None:
+def _in_filelock(frames: list[FrameCopy]) -> Blocker | None:
     lock = _owner_of(frames, locks.FILELOCK, "acquire")
     path = source_paths.path_of(getattr(lock, "lock_file", None))
     if path is None:
@@ -113,7 +114,7 @@ def _in_filelock(frames: list[FrameType]) -> Blocker | None:
     return poll_loops.for_a_lock_file(path) if is_soft else {"kind": "lock", "path": path}
 
 
-def _on_a_full_pipe(frames: list[FrameType]) -> Blocker | None:
+def _on_a_full_pipe(frames: list[FrameCopy]) -> Blocker | None:
     child = _owner_of(frames, "/subprocess.py", "wait")
     pipes = [each for each in (child.stdout, child.stderr) if each and not each.closed] if child else []
     for pipe in pipes:

@@ -26,7 +26,7 @@ from rankdbg.job.runtime import revisions, stacks, threads
 from rankdbg.job.runtime.clock import clock
 from rankdbg.job.runtime.errors import describe_error
 from rankdbg.job.runtime.frames import is_on_the_way_to_forward, is_plumbing, is_user
-from rankdbg.job.runtime.live_frames import can_see_all_threads, current_frames
+from rankdbg.job.runtime.live_frames import can_see_all_threads, threads_with_frames
 from rankdbg.job.runtime.notes import notes
 from rankdbg.job.values import evaluation, frame_names, viewers
 
@@ -150,7 +150,7 @@ class Debugger:
         if self.planter is not None:
             self.planter.tick()
         for ident, step in list(self.tracer.steps.items()):
-            if can_see_all_threads() and ident not in current_frames():
+            if can_see_all_threads() and ident not in threads_with_frames():
                 self.give_up_step(ident)
             elif step.reason == "pause" and not step.libraries and self._is_lost_in_a_library():
                 step.libraries = True

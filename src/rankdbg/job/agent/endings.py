@@ -76,7 +76,7 @@ class Endings:
     def _note_a_workers_place(self) -> None:
         """Its last one in the user's code. Beyond `_bootstrap` lies what it has inherited from its parent."""
         if self._state.is_worker:
-            frames = walk(threads.top_frame(threads.main_ident()))
+            frames = walk(threads.copy_of_top_frame(threads.main_ident()))
             own = takewhile(lambda frame: frame.f_code.co_name != "_bootstrap", frames)
             crash_buffer.see(next((place_of(each) for each in own if is_user(each.f_code.co_filename)), None))
 

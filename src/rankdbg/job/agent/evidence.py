@@ -15,7 +15,7 @@ from rankdbg.job.collectives.oplog import oplog
 from rankdbg.job.runtime import stacks, threads
 from rankdbg.job.runtime.errors import describe_failure, frames_quoted_in, remote_traceback
 from rankdbg.job.runtime.frames import is_user, walk
-from rankdbg.job.runtime.live_frames import current_frames
+from rankdbg.job.runtime.live_frames import threads_with_frames
 
 if TYPE_CHECKING:
     from rankdbg.common.protocol.messages import NamedStack
@@ -29,7 +29,7 @@ _MAX_THREADS = 16
 def position() -> Position:
     """Its number stays the same while the main thread stands still in the user's code, and its device too."""
     device = oplog.device_state()
-    frames = list(walk(threads.top_frame(threads.rank_ident())))
+    frames = list(walk(threads.copy_of_top_frame(threads.rank_ident())))
     lines = [(id(each.f_code), each.f_lineno) for each in frames if is_user(each.f_code.co_filename)]
     number = hash((oplog.calls, oplog.completions, device and device.moves, *lines))
     # The job may wait in a stream other than the default one, which is the only one that we probe.
@@ -41,14 +41,14 @@ def position() -> Position:
 def gather(ops: int) -> Evidence:
     import hashlib  # it loads OpenSSL, and most jobs are only ever sampled
 
-    device, frames, main = oplog.device_state(), current_frames(), threads.rank_ident()
+    device, main = oplog.device_state(), threads.rank_ident()
     others: list[NamedStack] = []
-    for ident in sorted(each for each in frames.keys() - threads.exempt if threads.owner_of(each) != main):
-        stack = stack_of(frames[ident])
-        if not all(frame["library"] for frame in stack):
+    for ident in sorted(threads_with_frames() - threads.exempt - {main}):
+        stack = _trimmed(stacks.describe_thread(ident))
+        if threads.owner_of(ident) == ident and not all(frame["library"] for frame in stack):
             others.append({"name": threads.name_of(ident), "stack": stack})
     record: EvidenceRecord = {
-        "stack": stack_of(threads.top_frame(main)),
+        "stack": _trimmed(stacks.describe_thread(main)),
         "threads": others[:_MAX_THREADS],
         "progress": oplog.progress.copy(),
         "ops": oplog.latest(ops),
@@ -61,7 +61,7 @@ def gather(ops: int) -> Evidence:
     return {"digest": digest, "record": record}
 
 
-def stack_of(frame: FrameType | None) -> list[Frame]:
+def stack_of(frame: FrameType) -> list[Frame]:
     return _trimmed([entry.describe() for entry in stacks.of_frame(frame)])
 
 

@@ -60,7 +60,7 @@ def frames_of(error: BaseException) -> list[FrameType]:
 
 
 def whereabouts(reader: ModelReader | None) -> Whereabouts:
-    stack = [each.describe() for each in stacks.of_frame(threads.top_frame(threads.rank_ident()))]
+    stack = stacks.describe_thread(threads.rank_ident())
     op = next((each.as_wait()["op"] for each in oplog.unfinished() if each.has_begun), "")
     top = _top_of(stack) or next(iter(stack), None)
     return {"top": top, "op": op, "model": reader.model() if reader else None}
@@ -93,7 +93,7 @@ def _paths_near(error: BaseException) -> Iterator[str | None]:
         yield from map(source_paths.path_of, frame_locals.read(entry.frame).values())
     for frame, line in islice((each for each in entries if not each.is_library), _USERS_CALLS):
         names = {**frame.f_globals, **frame_locals.read(frame)}
-        for statement in source_paths.statements_around(frame, line)[:1]:
+        for statement in source_paths.statements_around(frame.f_code, line)[:1]:
             heads = statement.items if isinstance(statement, ast.With) else [statement]
             for call, seen, _ in (each for head in heads for each in source_paths.calls_in(head, names)):
                 given = [*call.args, *(each.value for each in call.keywords)]

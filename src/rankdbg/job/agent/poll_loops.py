@@ -6,12 +6,12 @@ import ast
 import os
 import time
 from itertools import islice
-from types import FrameType
 from typing import TYPE_CHECKING
 
 from rankdbg.job.engine import frame_locals
 from rankdbg.job.runtime import source_paths
 from rankdbg.job.runtime.frames import walk
+from rankdbg.job.runtime.live_frames import FrameCopy
 from rankdbg.job.runtime.source_paths import Names, name_of
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ _ASIDES = set(
 _CALLERS = 3  # the sleep may be in a function of its own
 
 
-def of_sleeper(top: FrameType) -> Blocker:
+def of_sleeper(top: FrameCopy) -> Blocker:
     for frame in islice(walk(top), _CALLERS):
-        around = source_paths.statements_around(frame, frame.f_lineno or 0)
+        around = source_paths.statements_around(frame.f_code, frame.f_lineno or 0)
         if loop := next((each for each in around if isinstance(each, (ast.While, ast.For))), None):
             return _of_loop(loop, frame)
     return {"kind": "sleep"}
@@ -45,7 +45,7 @@ def for_a_lock_file(path: str) -> Blocker | None:
         return None
 
 
-def _of_loop(loop: ast.While | ast.For, frame: FrameType) -> Blocker:
+def _of_loop(loop: ast.While | ast.For, frame: FrameCopy) -> Blocker:
     nodes = list(ast.walk(loop))
     can_break = any(isinstance(each, (ast.Break, ast.Return, ast.Raise)) for each in nodes)
     if not can_break and isinstance(loop, ast.For):
@@ -57,7 +57,9 @@ def _of_loop(loop: ast.While | ast.For, frame: FrameType) -> Blocker:
     others -= _TESTS | _CLAIMS | _LOCKS | _LISTINGS | _ASIDES
     if any(not name.endswith(("Error", "Exception", "Timeout")) for name in others):
         return {"kind": "poll"}
-    names = {**frame.f_globals, **frame_locals.read(frame)}
+    if (running := frame.original()) is None:
+        return {"kind": "unknown"}
+    names = {**running.f_globals, **frame_locals.read(running)}
     # A loop goes on while its own test holds, and until one in its body does.
     parts = [(loop.test, False)] if isinstance(loop, ast.While) else []
     found = (

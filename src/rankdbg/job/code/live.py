@@ -5,12 +5,12 @@ from __future__ import annotations
 import gc
 from itertools import chain, compress, repeat
 from operator import is_, methodcaller
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any, Collection, Iterator
 
 from rankdbg.job.runtime import modules
-from rankdbg.job.runtime.frames import all_frames, real_path
-from rankdbg.job.runtime.live_frames import without_collecting
+from rankdbg.job.runtime.frames import copies_of_all_frames, real_path
+from rankdbg.job.runtime.live_frames import FrameCopy, without_collecting
 
 _DEEPEST_MEMBER = 8
 
@@ -24,8 +24,8 @@ def functions_in(files: Collection[str]) -> list[FunctionType]:
     return list({id(each): each for each in found if each.__code__.co_filename in names}.values())
 
 
-def frames_in(files: Collection[str]) -> list[FrameType]:
-    return [each for each in all_frames() if real_path(each.f_code.co_filename) in files]
+def frames_in(files: Collection[str]) -> list[FrameCopy]:
+    return [each for each in copies_of_all_frames() if real_path(each.f_code.co_filename) in files]
 
 
 def modules_of(files: Collection[str]) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from rankdbg.job.code import additions, live, syntax, unknown_text, variants
 from rankdbg.job.code.instrumenter import instrumenter
 from rankdbg.job.code.syntax import Definition
 from rankdbg.job.runtime import revisions
+from rankdbg.job.runtime.live_frames import FrameCopy
 from rankdbg.job.runtime.modules import reloaded_at
 
 
@@ -40,7 +41,8 @@ class Reload:
         codes = [*(each.__code__ for each in functions), *(each.f_code for each in frames)]
         self._filename = codes[0].co_filename if codes else file
         self.is_loaded = bool(codes or modules)
-        held = [*modules, *(each.__globals__ for each in functions), *(each.f_globals for each in frames)]
+        running = [frame.f_globals for frame in filter(None, map(FrameCopy.original, frames))]
+        held = [*modules, *(each.__globals__ for each in functions), *running]
         namespaces = list({id(each): each for each in held}.values())
         new, self._is_old_known = syntax.parse(edit["after"], self._filename), bool(edit["before"])
         if self._is_old_known or not namespaces:
@@ -147,7 +149,7 @@ class Reload:
         self._actions.append(partial(setattr, function, "__kwdefaults__", keywords or None))
         self._actions.append(partial(revisions.add_defaults, function.__code__, known))
 
-    def _is_running(self, pair: _Pair, frames: list[Any]) -> bool:
+    def _is_running(self, pair: _Pair, frames: list[FrameCopy]) -> bool:
         """Also in a call that began before an earlier reload."""
         before = self._predecessors.get(id(self._codes.get(syntax.key_of(pair.new))))
         lineage = before and revisions.lineage_of(before)

@@ -70,7 +70,7 @@ class Activity:
         }
 
     def _current_wait(self, unfinished: list[Op]) -> Wait | None:
-        top = threads.top_frame(threads.rank_ident())
+        top = threads.copy_of_top_frame(threads.rank_ident())
         if top is None:
             return None
         crash_buffer.see(user_place(top))
@@ -78,7 +78,7 @@ class Activity:
         wait = probes.wait_at(top) if op is None else op.as_wait()
         outer = walk(innermost_user_frame(top))
         call, now = wait and (wait, oplog.calls), time.monotonic()
-        position = (call, [(id(frame), frame.f_lineno) for frame in outer])
+        position = (call, [(frame.frame_id, frame.f_lineno) for frame in outer])
         if position not in self._positions:
             # A loop that polls a work has two lines: its test, and a sleep. The launch is not one of them.
             may_poll = wait and wait["key"] and self._place != wait["called_at"]

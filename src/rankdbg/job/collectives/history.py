@@ -35,7 +35,7 @@ from rankdbg.job.collectives.pattern import MAX_SITES, Pattern, Site
 from rankdbg.job.runtime import threads
 from rankdbg.job.runtime.errors import describe_failure
 from rankdbg.job.runtime.frames import call_path, is_user, place_of, traceback_of, user_place, walk
-from rankdbg.job.runtime.live_frames import can_see_all_threads, current_exceptions
+from rankdbg.job.runtime.live_frames import can_see_all_threads, exception_handled_by
 
 _MAX_DEPARTURES = 12
 _MAX_CAUGHT = 4
@@ -153,8 +153,8 @@ class Recorder:
     def now(self) -> History | None:
         """For the agent's thread. None if there is nothing to tell."""
         history = self._as_history()
-        if can_see_all_threads() and (handled := current_exceptions()):
-            history["handling"] = self._handled_now(handled.get(threads.rank_ident()))
+        if sys.version_info >= (3, 10) and can_see_all_threads():
+            history["handling"] = self._handled_now(exception_handled_by(threads.rank_ident()))
         return history if self._pattern.sites or history["handling"] else None
 
     def _visit(self, key: Hashable, what: str, detail: str, calls: int, op: Op | None = None) -> Site | None:

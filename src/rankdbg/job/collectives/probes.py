@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from types import FrameType
 from typing import Protocol
 
 from rankdbg.common.protocol.messages import Wait
+from rankdbg.job.runtime.live_frames import AnyFrame
 
 
 class WaitProbe(Protocol):
-    def wait_at(self, frame: FrameType) -> Wait | None:
+    def wait_at(self, frame: AnyFrame) -> Wait | None:
         """The wait that the frame is in, if its line makes such a call."""
 
     def guard(self, source: str) -> None:
@@ -19,7 +19,7 @@ class WaitProbe(Protocol):
 probes: list[WaitProbe] = []
 
 
-def wait_at(frame: FrameType) -> Wait | None:
+def wait_at(frame: AnyFrame) -> Wait | None:
     return next(filter(None, (each.wait_at(frame) for each in probes)), None)
 
 

@@ -12,7 +12,7 @@ from threading import get_ident
 from typing import Any, Callable, Iterator, List
 from weakref import ref
 
-from rankdbg.job.runtime.live_frames import current_exceptions, without_collecting
+from rankdbg.job.runtime.live_frames import thread_idents, without_collecting
 from rankdbg.job.runtime.threads import main_ident, set_trace_here
 
 _POINTER = ctypes.c_void_p
@@ -41,11 +41,6 @@ def raise_in_thread(ident: int, error: type[BaseException]) -> None:
     Never withdraw one by passing NULL: 3.11 then spins for ever in each traced thread.
     """
     _api("PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(ident, error)
-
-
-def thread_idents() -> set[int]:
-    # Unlike _current_frames, this lists native threads that are idle.
-    return set(current_exceptions() or sys._current_frames())
 
 
 class OnDrop(List[object]):

@@ -14,11 +14,11 @@ from typing import Any, Callable
 
 from rankdbg.common.system import signal_errors
 from rankdbg.job.engine import frame_locals
-from rankdbg.job.engine.cpython import AllThreads, OnDrop, calling, thread_idents
+from rankdbg.job.engine.cpython import AllThreads, OnDrop, calling
 from rankdbg.job.engine.tracer import ALLOWS_ONE_OVERFLOW, Tracer
 from rankdbg.job.runtime.frames import all_frames, is_user, real_path
 from rankdbg.job.runtime.imports import call_after_import
-from rankdbg.job.runtime.live_frames import current_frames
+from rankdbg.job.runtime.live_frames import thread_idents, top_of
 
 # Before 3.11, each event refreshes the snapshot of the frame's variables, and writes it back.
 _EVENTS_TAKE_SNAPSHOTS = sys.version_info < (3, 11)
@@ -95,7 +95,7 @@ class SettraceBackend:
     def _empty_snapshots(self) -> None:
         frames = all_frames()
         in_an_event = [each.f_back for each in frames if each.f_code in self.entry_points()]
-        in_an_event.append(current_frames().get(get_ident()))
+        in_an_event.append(top_of(get_ident()))
         for frame in frames:
             if frame.f_trace is None and frame not in in_an_event and is_user(frame.f_code.co_filename):
                 frame_locals.empty_snapshot(frame)

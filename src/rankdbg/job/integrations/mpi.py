@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType
 
 from rankdbg.common.domain import mpi_calls
 from rankdbg.common.protocol.messages import Wait
 from rankdbg.job.agent.host import Host
 from rankdbg.job.collectives import gate
 from rankdbg.job.runtime.frames import real_path, user_place
+from rankdbg.job.runtime.live_frames import AnyFrame
 
 _MPI = "mpi4py.MPI"
 
@@ -20,7 +20,7 @@ def install(host: Host) -> None:
 
 
 class MpiProbe:
-    def wait_at(self, frame: FrameType) -> Wait | None:
+    def wait_at(self, frame: AnyFrame) -> Wait | None:
         if _MPI not in sys.modules:
             return None
         import linecache

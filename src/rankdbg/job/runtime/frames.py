@@ -12,7 +12,7 @@ from typing import Callable, Iterator
 from rankdbg.common.domain import libraries
 from rankdbg.common.protocol.messages import RAY_ORIGINALS_VARIABLE, Place
 from rankdbg.common.system import paths
-from rankdbg.job.runtime.live_frames import current_frames
+from rankdbg.job.runtime.live_frames import AnyFrame, FrameCopy, copy_stack, threads_with_frames, top_of
 from rankdbg.job.runtime.threads import caller_of
 
 # A code object's flags. An idle agent does without `inspect`, which has them too.
@@ -91,7 +91,7 @@ def is_on_the_way_to_forward(frame: FrameType) -> bool:
     return False
 
 
-def walk(frame: FrameType | None) -> Iterator[FrameType]:
+def walk(frame: AnyFrame | None) -> Iterator[AnyFrame]:
     """The frame and its callers, innermost first."""
     while frame is not None:
         yield frame
@@ -99,7 +99,12 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def all_frames() -> list[FrameType]:
-    return [frame for top in current_frames().values() for frame in walk(top)]
+    """Only in order to change them. `live_frames` says what holding them can do to a running thread."""
+    return [frame for ident in threads_with_frames() for frame in walk(top_of(ident))]
+
+
+def copies_of_all_frames() -> list[FrameCopy]:
+    return [frame for ident in threads_with_frames() for frame in walk(copy_stack(ident))]
 
 
 def traceback_of(error: BaseException | None) -> Iterator[TracebackType]:
@@ -110,7 +115,7 @@ def traceback_of(error: BaseException | None) -> Iterator[TracebackType]:
         link = link.tb_next
 
 
-def innermost_user_frame(frame: FrameType | None) -> FrameType | None:
+def innermost_user_frame(frame: AnyFrame | None) -> AnyFrame | None:
     """The user's innermost frame or, if all code is library code, the innermost that is not ours."""
     outer = frame
     while outer is not None:
@@ -126,7 +131,7 @@ def place_in(code: CodeType, line: int | None = None) -> Place:
     return {"file": real_path(code.co_filename), "line": line, "function": code.co_name}
 
 
-def place_of(frame: FrameType, line: int | None = None) -> Place:
+def place_of(frame: AnyFrame, line: int | None = None) -> Place:
     return place_in(frame.f_code, line or frame.f_lineno)
 
 
@@ -147,6 +152,6 @@ def call_path(frame: FrameType) -> tuple[Place | None, tuple[object, ...]]:
     return user_place(frame), tuple(path)
 
 
-def user_place(frame: FrameType | None) -> Place | None:
+def user_place(frame: AnyFrame | None) -> Place | None:
     found = innermost_user_frame(frame)
     return None if found is None else place_of(found)

@@ -9,7 +9,7 @@ import linecache
 import os
 import re
 from functools import lru_cache
-from types import FrameType
+from types import CodeType
 from typing import Any, Iterator, Mapping
 
 from rankdbg.job.runtime.frames import real_path
@@ -26,10 +26,10 @@ class _UnknownError(Exception):
     """Only running the job's code could tell."""
 
 
-def statements_around(frame: FrameType, line: int) -> list[ast.stmt]:
-    """Those of the frame's own function that hold the line, innermost first."""
+def statements_around(code: CodeType, line: int) -> list[ast.stmt]:
+    """Those of the code's own function that hold the line, innermost first."""
     found: list[ast.stmt] = []
-    for node in ast.walk(_tree_of(real_path(frame.f_code.co_filename))):
+    for node in ast.walk(_tree_of(real_path(code.co_filename))):
         if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
             is_a_scope = isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
             found = [] if is_a_scope else [node, *found]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from types import FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType
+from typing import Iterable, NamedTuple, TypeVar
 
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.job.runtime import revisions
-from rankdbg.job.runtime.frames import is_hidden, is_user, place_of, real_path, traceback_of, walk
-from rankdbg.job.runtime.threads import caller_of
+from rankdbg.job.runtime.frames import is_hidden, is_user, place_in, real_path, traceback_of, walk
+from rankdbg.job.runtime.threads import caller_of, copy_of_top_frame
+
+T = TypeVar("T")
 
 MAX_FRAMES = 1000
 
@@ -28,11 +30,13 @@ class Entry(NamedTuple):
         return code.co_name == function and real_path(code.co_filename) == file
 
     def describe(self) -> Frame:
-        place = place_of(self.frame, self.line)
-        file, line, function = place["file"], place["line"], place["function"]
-        frame: Frame = {"file": file, "line": line, "function": function, "library": self.is_library}
-        revision = revisions.outdated(self.frame.f_code)
-        return frame if revision is None else {**frame, "revision": revision}
+        return _describe(self.frame.f_code, self.line or self.frame.f_lineno)
+
+
+def describe_thread(ident: int) -> list[Frame]:
+    """It may be running."""
+    shown = _shown((each, each.f_code, each.frame_id) for each in walk(copy_of_top_frame(ident)))
+    return [_describe(each.f_code, each.f_lineno) for each in shown]
 
 
 def of_frame(top: FrameType | None) -> list[Entry]:
@@ -50,13 +54,31 @@ def only_the_users(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not entry.is_library] or entries
 
 
+def _describe(code: CodeType, line: int) -> Frame:
+    place = place_in(code, line)
+    file, line, function = place["file"], place["line"], place["function"]
+    frame: Frame = {
+        "file": file,
+        "line": line,
+        "function": function,
+        "library": not is_user(code.co_filename),
+    }
+    revision = revisions.outdated(code)
+    return frame if revision is None else {**frame, "revision": revision}
+
+
 def _tidy(entries: list[Entry]) -> list[Entry]:
+    return _shown((each, each.frame.f_code, id(each.frame)) for each in entries)
+
+
+def _shown(calls: Iterable[tuple[T, CodeType, int]]) -> list[T]:
+    """Each comes with its code, and its frame's id."""
     shown = []
-    for entry in entries:
-        filename = entry.frame.f_code.co_filename
-        if entry.frame.f_code.co_name == "_bootstrap" and filename.endswith("multiprocessing/process.py"):
+    for call, code, frame_id in calls:
+        filename = code.co_filename
+        if code.co_name == "_bootstrap" and filename.endswith("multiprocessing/process.py"):
             break  # beyond lies what a forked child inherited from its parent
         is_plumbing = is_hidden(filename) or filename.endswith(("<frozen runpy>", "/runpy.py"))
-        if not is_plumbing and id(entry.frame) not in superseded:
-            shown.append(entry)
+        if not is_plumbing and frame_id not in superseded:
+            shown.append(call)
     return shown[:MAX_FRAMES]

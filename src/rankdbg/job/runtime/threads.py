@@ -12,7 +12,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from rankdbg.common.protocol.messages import AGENT_THREAD, MAIN_THREAD
-from rankdbg.job.runtime.live_frames import current_frames
+from rankdbg.job.runtime.live_frames import AnyFrame, FrameCopy, copy_stack, top_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -102,22 +102,29 @@ def owner_of(ident: int) -> int:
     return owners[0] if len(owners) == 1 else ident
 
 
+def copy_of_top_frame(ident: int) -> FrameCopy | None:
+    top = copy_stack(ident)
+    return next(filter(None, (copy_stack(each, top) for each in _delegates_of(ident))), top)
+
+
 def top_frame(ident: int) -> FrameType | None:
-    frames = current_frames()
-    working = (frames[each] for each in list(delegates) if each in frames and owner_of(each) == ident)
-    return next(working, frames.get(ident))
+    """Only for the sake of its variables. `live_frames` says what holding it can do to a running thread."""
+    return next(filter(None, map(top_of, [*_delegates_of(ident), ident])), None)
 
 
-def caller_of(frame: FrameType) -> FrameType | None:
-    if frame.f_back is not None or not (delegating and delegates):
+def _delegates_of(ident: int) -> list[int]:
+    return [each for each in list(delegates) if each != ident and owner_of(each) == ident]
+
+
+def caller_of(frame: AnyFrame) -> AnyFrame | None:
+    if frame.f_back is not None or not (delegating and delegates) or isinstance(frame, FrameCopy):
         return frame.f_back
-    frames = current_frames()
-    for ident in delegates & frames.keys():
-        outermost = frames[ident]
-        while outermost.f_back is not None:
+    for ident in list(delegates):
+        outermost = top_of(ident)
+        while outermost is not None and outermost.f_back is not None:
             outermost = outermost.f_back
         if outermost is frame and owner_of(ident) != ident:
-            return frames.get(owner_of(ident))
+            return top_of(owner_of(ident))
     return None
 
 

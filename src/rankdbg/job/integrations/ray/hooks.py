@@ -65,7 +65,7 @@ def _notice_the_driver(host: Host, core: object) -> None:
 
 
 def _waits_for_a_trainer() -> bool:
-    codes = (frame.f_code for frame in walk(threads.top_frame(threads.rank_ident())))
+    codes = (frame.f_code for frame in walk(threads.copy_of_top_frame(threads.rank_ident())))
     return any(code.co_name == "fit" and "/ray/train/" in code.co_filename for code in codes)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, Callable
 
 from rankdbg.common.domain.collectives import TRANSFERS
@@ -22,6 +22,7 @@ from rankdbg.job.integrations.torch.retry import LIFTED
 from rankdbg.job.runtime import threads
 from rankdbg.job.runtime.clock import clock
 from rankdbg.job.runtime.frames import user_place, walk
+from rankdbg.job.runtime.live_frames import AnyFrame
 from rankdbg.job.runtime.notes import notes
 
 _FEATURE = "Counting collectives from the attach on"
@@ -141,7 +142,7 @@ class _EarlierCall(Op):
         name = entry["profiling_name"].rpartition(":")[2].replace("all_reduce_barrier", "barrier")
         super().__init__(name, None, group.label, group.peers, group.key)
         self.wait["seq"] = entry["collective_seq_id"]
-        top = threads.top_frame(threads.rank_ident())
+        top = threads.copy_of_top_frame(threads.rank_ident())
         self.wait["called_at"] = user_place(top)
         # Torch records some calls under the name of another, as gloo does a reduce_scatter.
         is_disguised = any("scatter" in each.f_code.co_name for each in walk(top))
@@ -175,7 +176,7 @@ class _EarlierCall(Op):
 class _UncountedWaits:
     """For a call that began before we came, and that torch has not recorded."""
 
-    def wait_at(self, frame: FrameType) -> Wait | None:
+    def wait_at(self, frame: AnyFrame) -> Wait | None:
         name = frame.f_code.co_name
         if not (frame.f_code.co_filename.endswith("/distributed_c10d.py") and name.startswith(_BLOCKING)):
             return None

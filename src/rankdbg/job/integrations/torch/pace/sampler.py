@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import dis
 import time
-from bisect import bisect_left
-from functools import lru_cache
 from itertools import count
 from operator import attrgetter
 from types import CodeType
@@ -25,15 +22,15 @@ _MAX_STACKS = 256
 _MAX_FRAMES = 64
 _GOLDEN = 0.618034  # its multiples spread evenly, so the samples never fall in with the job's rhythm
 
-_code_of, _offset_of = attrgetter("f_code"), attrgetter("f_lasti")
+_code_of, _line_of = attrgetter("f_code"), attrgetter("f_lineno")
 
 
 class Stack:
-    """Innermost first. Finding a line and hashing a code object are slow, so a sample does neither."""
+    """Innermost first. Hashing a code object is slow, so the key takes its id."""
 
-    def __init__(self, codes: tuple[CodeType, ...], offsets: tuple[int, ...]) -> None:
-        self.codes, self.offsets = codes, offsets
-        self.key = hash((*map(id, codes), *offsets))
+    def __init__(self, codes: tuple[CodeType, ...], lines: tuple[int, ...]) -> None:
+        self.codes, self.lines = codes, lines
+        self.key = hash((*map(id, codes), *lines))
 
 
 class Sample(NamedTuple):
@@ -84,8 +81,8 @@ class Sampler:
 
 
 def _stack_of_the_rank() -> Stack:
-    frames = list(walk(threads.top_frame(threads.rank_ident())))
-    return Stack(tuple(map(_code_of, frames)), tuple(map(_offset_of, frames)))
+    frames = list(walk(threads.copy_of_top_frame(threads.rank_ident())))
+    return Stack(tuple(map(_code_of, frames)), tuple(map(_line_of, frames)))
 
 
 def profile(samples: Iterable[Sample]) -> list[SampledStack]:
@@ -97,26 +94,16 @@ def profile(samples: Iterable[Sample]) -> list[SampledStack]:
     return [{"stack": _shown(same[0].stack), "time": spent, "samples": len(same)} for spent, same in longest]
 
 
-def _line_at(code: CodeType, offset: int) -> int:
-    starts = _line_starts(code)
-    return starts[max(bisect_left(starts, (offset + 1, 0)) - 1, 0)][1]
-
-
-@lru_cache(maxsize=1 << 10)
-def _line_starts(code: CodeType) -> list[tuple[int, int]]:
-    return [(start, line) for start, line in dis.findlinestarts(code) if line] or [(0, code.co_firstlineno)]
-
-
 def _shown(stack: Stack) -> list[Frame]:
     """From the user's outermost frame, if there is one."""
     frames: list[Frame] = [
         {
             "file": real_path(code.co_filename),
-            "line": _line_at(code, offset),
+            "line": line or code.co_firstlineno,
             "function": code.co_name,
             "library": not is_user(code.co_filename),
         }
-        for code, offset in zip(reversed(stack.codes), reversed(stack.offsets))
+        for code, line in zip(reversed(stack.codes), reversed(stack.lines))
         if not (is_hidden(code.co_filename) or is_plumbing(code))
     ]
     first = next((at for at, each in enumerate(frames) if not each["library"]), 0)
