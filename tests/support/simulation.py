@@ -62,7 +62,7 @@ class Simulation:
         fields = {"name": "", "text": text, "progress": {"world": done}, "breakpoints": breakpoints}
         self.say(process, "stopped", thread=thread, reason=reason, place=place(line), fatal=fatal, **fields)
 
-    def wait(self, process, seq, op="all_reduce", line=50):
+    def wait(self, process, seq, op="all_reduce", line=50, stands_at=None):
         peers = f"0-{len(self.session.table.ranks) - 1}"
         wait = {
             "op": op,
@@ -72,7 +72,13 @@ class Simulation:
             "seq": seq,
             "called_at": place(line),
         }
-        self.say(process, "activity", wait={**wait, "place": place(line)}, progress={"world": seq}, epoch=0)
+        self.say(
+            process,
+            "activity",
+            wait={**wait, "place": place(stands_at or line)},
+            progress={"world": seq},
+            epoch=0,
+        )
 
     def events(self, name):
         named = [event for event in self.notices if event["event"] == name]

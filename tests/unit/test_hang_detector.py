@@ -25,7 +25,8 @@ class Watch:
         for number, rank in enumerate(self.job.session.table.live_ranks()):
             position = {"position": now * (number in self.moving), "on_device": number in self.on_device}
             usage = None if number in self.unmeasured else [now * (number in self.computing), 0, 0]
-            samples[rank] = Sample(now, rank.wait, None if number in self.silent else position, usage)
+            position = None if number in self.silent else position
+            samples[rank] = Sample(now, rank.wait, position, usage, wait_number=rank.wait_number)
         return samples
 
     def until(self, moment):
@@ -104,6 +105,18 @@ def test_a_rank_that_polls_its_call_over_several_lines_is_still_waiting():
     watch = waiting()
     watch.moving = {0}
     assert watch.until(20).snapshots_at == [12]
+
+
+@pytest.mark.parametrize("runs_between", [False, True], ids=["polls", "works on"])
+def test_a_wait_goes_on_when_its_loop_is_first_seen_on_another_line(runs_between):
+    watch = waiting(3)
+    watch.job.wait("r1", seq=1)
+    watch.until(11)
+    if runs_between:
+        watch.job.say("r0", "activity", wait=None, progress={"world": 1}, epoch=0)
+    watch.job.wait("r0", seq=1, stands_at=51)
+    watch.until(20)
+    assert [each.has_waited_for(10) for each in watch.readings] == [not runs_between, True, False]
 
 
 def test_ranks_that_all_stand_still_are_examined_once_for_each_standstill():

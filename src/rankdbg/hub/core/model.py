@@ -91,6 +91,7 @@ class Process:
     children: set[Process] = field(default_factory=set)
     stops: dict[int, Stop] = field(default_factory=dict)
     wait: Wait | None = None
+    wait_number: int = 0  # stays the same if only a wait's place changes, as in a loop that polls
     progress: dict[str, int] = field(default_factory=dict)  # the calls that it has issued
     started: dict[str, int] = field(default_factory=dict)  # where its device has begun fewer
 

@@ -19,6 +19,11 @@ class Sample:
     position: Position | None = None  # None while the agent is silent
     usage: Usage | None = None
     was_asked: bool = True  # of the ranks that wait, only some are
+    wait_number: int = 0
+
+    def is_of_the_same_wait(self, later: Sample | Process) -> bool:
+        is_unbroken = self.wait and later.wait and later.wait["key"] and self.wait_number == later.wait_number
+        return self.wait == later.wait or bool(is_unbroken)
 
     @property
     def is_on_device(self) -> bool:
@@ -57,12 +62,12 @@ def _next_reading(before: Reading | None, new: Sample) -> Reading:
     return Reading(
         new,
         still_since=now if _has_worked(before.sample, new) else before.still_since,
-        waiting_since=before.waiting_since if before.sample.wait == new.wait else now,
+        waiting_since=before.waiting_since if before.sample.is_of_the_same_wait(new) else now,
     )
 
 
 def _has_moved(old: Sample, new: Sample) -> bool:
-    if new.wait is not None and new.wait["key"] and old.wait == new.wait:
+    if new.wait is not None and new.wait["key"] and old.is_of_the_same_wait(new):
         return False  # it is in the same call, though a loop that polls it has several lines
     return (old.position and old.position["position"]) != (new.position and new.position["position"])
 

@@ -181,7 +181,9 @@ class Session:
         wait = message["wait"]
         # Counts show when a wait is out of date. One without them is trusted only if it is fresh.
         stale = wait is not None and not wait["key"] and message["epoch"] != self.epoch
-        process.wait = None if stale or MAIN_THREAD in process.stops else wait
+        before, process.wait = process.wait, None if stale or MAIN_THREAD in process.stops else wait
+        if not (before and wait and wait["key"] and {**before, "place": wait["place"]} == wait):
+            process.wait_number += 1
         if self.phase is Phase.STOPPED:
             self._notify({"event": "changed"})
 

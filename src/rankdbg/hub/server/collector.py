@@ -219,7 +219,8 @@ def _state_of(
 ) -> Cohort:
     """What a live rank's evidence does not say."""
     latest = None if rank.wait is None or _has_left(rank.wait, seen) else rank.wait
-    wait = latest if reading and reading.has_waited_for(seconds) and reading.sample.wait == latest else None
+    has_lasted = reading and reading.has_waited_for(seconds) and reading.sample.is_of_the_same_wait(rank)
+    wait = latest if has_lasted else None
     is_stopped = rank.stops or any(each.stops for each in rank.children)
     return cohort(
         state="stopped" if is_stopped else "waiting" if wait else "running",

@@ -34,8 +34,12 @@ class Sampler:
         await self._unresponsive.look_for_mpi_calls(
             [thread for thread in silent if thread.process.wait is None and not thread.stop]
         )
-        samples = {rank: Sample(began, rank.wait, was_asked=False) for rank in ranks}
+        samples = {
+            rank: Sample(began, rank.wait, was_asked=False, wait_number=rank.wait_number) for rank in ranks
+        }
         for position, usage in zip(positions, usages, strict=True):
             rank = position.thread.process
-            samples[rank] = Sample(began, rank.wait, position.result, usage.result)
+            samples[rank] = Sample(
+                began, rank.wait, position.result, usage.result, wait_number=rank.wait_number
+            )
         return samples
