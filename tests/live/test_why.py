@@ -118,6 +118,14 @@ def test_a_paused_rank_is_no_hang(box, backend):
 
 
 @pytest.mark.torch
+def test_why_keeps_a_hang_whose_pause_has_stopped_the_ranks_that_poll(box):
+    command = [*plain_ranks(3, box.copy("bugs.py")), "a_late_wait"]
+    run = box.debug(command, "why", "quit", options=QUICKLY, status=143)
+    (found,) = run.answers[0]["findings"]
+    assert (found["ranks"], "Ranks 0,2 wait in all_reduce" in found["message"]) == ([1], True)
+
+
+@pytest.mark.torch
 def test_a_hang_opens_the_prompt_at_the_culprit(box):
     terminal = Terminal(box, "run", "--hang-after=2", *plain_ranks(3, box.copy("bugs.py")), "another_op")
     terminal.wait_for_prompt("1")

@@ -1,4 +1,4 @@
-"""Whether `why` may repeat a hang once the pause has stopped its culprit, which is rank 1."""
+"""Whether `why` may repeat a hang once the pause has stopped ranks. The culprit is rank 1."""
 
 from rankdbg.analysis import branches, paused_hangs
 from rankdbg.common.formats.snapshots import cohort
@@ -49,6 +49,20 @@ def test_no_hang_outlasts_the_pause_of_a_rank_that_has_got_on():
     assert not outlasts(still(7), paused(5), waits_at=6)  # the loop leads to the call that its peer waits in
     assert not outlasts(still(7, ops=[op(line=6)]), paused(5))  # or to one of its own
     assert not outlasts(still(2), paused(1), seq_now=2)  # its peer has moved
+
+
+def test_a_hang_outlasts_the_pause_of_a_rank_that_polls_its_call_until_that_ends():
+    waiting = waiter("0", wait(line=9))
+    before = snapshot(waiting, still(8, "sleep"))
+
+    def holds(finished=False, culprit_at=8, **changes):
+        stopped = {**waiting, "state": "stopped", "wait": None, "ops": [{**op(), "finished": finished}]}
+        return paused_hangs.still_holds(before, snapshot({**stopped, **changes}, still(culprit_at)), {1})
+
+    assert holds()
+    assert not holds(finished=True)
+    assert not holds(progress={})
+    assert not holds(culprit_at=9)
 
 
 def test_a_stuck_loader_outlasts_the_pause_while_its_worker_stays():

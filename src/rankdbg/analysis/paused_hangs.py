@@ -11,21 +11,30 @@ from rankdbg.analysis import stalls
 from rankdbg.analysis.snapshot_index import SnapshotIndex, top_of
 from rankdbg.common.formats.snapshots import Cohort, Line, Snapshot, users_frames
 from rankdbg.common.protocol.blockers import AWAITED_FILES, LOCKS
+from rankdbg.common.protocol.messages import Wait
 
 _POLLING = ("poll", *AWAITED_FILES, *LOCKS)
 
 
 def still_holds(before: Snapshot, after: Snapshot, culprits: Set[int]) -> bool:
-    """Some culprits are paused, none of them has got on, and the ranks that waited wait in the same calls."""
+    """Some ranks are paused, no culprit has got on, and the ranks that waited wait in the same calls."""
     then, now = SnapshotIndex(before), SnapshotIndex(after)
     waits = {rank: each["wait"] for rank, each in then.of_rank.items() if each["wait"]}
     if not waits or not culprits | waits.keys() <= then.of_rank.keys() & now.of_rank.keys():
         return False
     return (
-        all(now.of_rank[rank]["wait"] == wait for rank, wait in waits.items())
-        and any(now.of_rank[rank]["state"] == "stopped" for rank in culprits)
+        all(_still_waits(then.of_rank[rank], now.of_rank[rank], wait) for rank, wait in waits.items())
+        and any(now.of_rank[rank]["state"] == "stopped" for rank in culprits | waits.keys())
         and all(_is_as_stuck(then, then.of_rank[rank], now.of_rank[rank]) for rank in culprits)
     )
+
+
+def _still_waits(old: Cohort, new: Cohort, wait: Wait) -> bool:
+    """The pause stops a rank that polls its call. Then only its log shows that the call is unfinished."""
+    if new["state"] != "stopped":
+        return new["wait"] == wait
+    unfinished = ((op["track"], op["seq"]) for op in new["ops"] if not op["finished"])
+    return new["progress"] == old["progress"] and (wait["key"], wait["seq"]) in unfinished
 
 
 def _is_as_stuck(then: SnapshotIndex, old: Cohort, new: Cohort) -> bool:
