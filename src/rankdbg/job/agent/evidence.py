@@ -43,9 +43,10 @@ def gather(ops: int) -> Evidence:
 
     device, main = oplog.device_state(), threads.rank_ident()
     others: list[NamedStack] = []
-    for ident in sorted(threads_with_frames() - threads.exempt - {main}):
+    idents = threads_with_frames() - threads.exempt - {main}
+    for ident in sorted(each for each in idents if threads.owner_of(each) == each):
         stack = _trimmed(stacks.describe_thread(ident))
-        if threads.owner_of(ident) == ident and not all(frame["library"] for frame in stack):
+        if not all(frame["library"] for frame in stack):
             others.append({"name": threads.name_of(ident), "stack": stack})
     record: EvidenceRecord = {
         "stack": _trimmed(stacks.describe_thread(main)),

@@ -10,7 +10,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Callable, Iterator
 
 from rankdbg.common.domain import libraries
-from rankdbg.common.protocol.messages import RAY_ORIGINALS_VARIABLE, Place
+from rankdbg.common.protocol.messages import RAY_ORIGINALS_VARIABLE, Frame, Place
 from rankdbg.common.system import paths
 from rankdbg.job.runtime.live_frames import AnyFrame, FrameCopy, copy_stack, threads_with_frames, top_of
 from rankdbg.job.runtime.threads import caller_of
@@ -129,6 +129,11 @@ def place_in(code: CodeType, line: int | None = None) -> Place:
     """With no line, where it is defined."""
     line = line or code.co_firstlineno
     return {"file": real_path(code.co_filename), "line": line, "function": code.co_name}
+
+
+def frame_in(code: CodeType, line: int | None) -> Frame:
+    place, library = place_in(code, line), not is_user(code.co_filename)
+    return {"file": place["file"], "line": place["line"], "function": place["function"], "library": library}
 
 
 def place_of(frame: AnyFrame, line: int | None = None) -> Place:

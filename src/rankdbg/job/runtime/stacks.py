@@ -7,7 +7,7 @@ from typing import Iterable, NamedTuple, TypeVar
 
 from rankdbg.common.protocol.messages import Frame
 from rankdbg.job.runtime import revisions
-from rankdbg.job.runtime.frames import is_hidden, is_user, place_in, real_path, traceback_of, walk
+from rankdbg.job.runtime.frames import frame_in, is_hidden, is_user, real_path, traceback_of, walk
 from rankdbg.job.runtime.threads import caller_of, copy_of_top_frame
 
 T = TypeVar("T")
@@ -55,14 +55,7 @@ def only_the_users(entries: list[Entry]) -> list[Entry]:
 
 
 def _describe(code: CodeType, line: int) -> Frame:
-    place = place_in(code, line)
-    file, line, function = place["file"], place["line"], place["function"]
-    frame: Frame = {
-        "file": file,
-        "line": line,
-        "function": function,
-        "library": not is_user(code.co_filename),
-    }
+    frame = frame_in(code, line)
     revision = revisions.outdated(code)
     return frame if revision is None else {**frame, "revision": revision}
 

@@ -13,7 +13,7 @@ from rankdbg.common.protocol.pace import SampledStack
 from rankdbg.common.system.faults import guard
 from rankdbg.job.runtime import threads
 from rankdbg.job.runtime.clock import clock
-from rankdbg.job.runtime.frames import is_hidden, is_plumbing, is_user, real_path, walk
+from rankdbg.job.runtime.frames import frame_in, is_hidden, is_plumbing, walk
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.05
 _SAMPLES_A_STEP = 20
@@ -96,13 +96,8 @@ def profile(samples: Iterable[Sample]) -> list[SampledStack]:
 
 def _shown(stack: Stack) -> list[Frame]:
     """From the user's outermost frame, if there is one."""
-    frames: list[Frame] = [
-        {
-            "file": real_path(code.co_filename),
-            "line": line or code.co_firstlineno,
-            "function": code.co_name,
-            "library": not is_user(code.co_filename),
-        }
+    frames = [
+        frame_in(code, line)
         for code, line in zip(reversed(stack.codes), reversed(stack.lines))
         if not (is_hidden(code.co_filename) or is_plumbing(code))
     ]
