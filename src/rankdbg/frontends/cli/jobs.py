@@ -26,6 +26,7 @@ from rankdbg.errors import JobEndedError, RankdbgError, UsageError
 from rankdbg.frontends.cli import frontends
 from rankdbg.frontends.cli.frontends import FrontEnds
 from rankdbg.frontends.cli.options import RunOptions
+from rankdbg.frontends.cli.silent_jobs import HOW_TO_WAKE_IT, note_if_silent
 from rankdbg.frontends.console import script
 from rankdbg.frontends.console.breakpoints import as_typed
 from rankdbg.frontends.console.reply import short_path, text
@@ -34,9 +35,6 @@ from rankdbg.frontends.prompt.screen import Screen
 _STOP_SECONDS = 30.0
 _OUTPUT_SECONDS = 0.1
 _SHORTEST_COMMAND = 24
-_HOW_TO_WAKE_IT = (
-    "In its terminal, type `fg` if it was suspended, or press Ctrl-Q if Ctrl-S has stopped the output."
-)
 
 
 async def show(options: RunOptions, as_json: bool) -> None:
@@ -99,12 +97,7 @@ async def _stop(job_id: str, address: directory.Address) -> None:
                     await client.terminate()
                 await client.ended.wait()
     except TimedOutError:
-        raise RankdbgError(f"Job {job_id} does not answer.", _HOW_TO_WAKE_IT, code="no-answer") from None
-
-
-def note_if_silent(job: directory.LiveJob) -> None:
-    if not job.is_answering:
-        Screen().note(f"Waiting for job {job.summary['id']}, which does not answer. {_HOW_TO_WAKE_IT}")
+        raise RankdbgError(f"Job {job_id} does not answer.", HOW_TO_WAKE_IT, code="no-answer") from None
 
 
 def check_front_ends(options: RunOptions, front_ends: FrontEnds) -> None:

@@ -16,8 +16,8 @@ from rankdbg.api.spec import target_of
 from rankdbg.common.domain import slurm_ids
 from rankdbg.common.formats.snapshots import NoteCode, Report
 from rankdbg.errors import UsageError
-from rankdbg.frontends.cli.jobs import note_if_silent
 from rankdbg.frontends.cli.options import RunOptions
+from rankdbg.frontends.cli.silent_jobs import note_if_silent
 from rankdbg.frontends.console import why
 from rankdbg.frontends.prompt.screen import Screen
 from rankdbg.report import files
